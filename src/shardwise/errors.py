@@ -1,0 +1,29 @@
+"""The exceptions that shardwise raises. Each message says what happened, where, and what to do."""
+
+
+class ShardwiseError(RuntimeError):
+    """Base class of every error that shardwise diagnoses."""
+
+
+class DivergenceError(ShardwiseError):
+    """Ranks disagree about what they are doing, or about the model that they train."""
+
+
+class RankFailedError(ShardwiseError):
+    """Another rank raised an exception, exited or lost its connection."""
+
+
+class WaitTimeoutError(ShardwiseError):
+    """A wait for other ranks reached the time limit."""
+
+
+class UsageError(ShardwiseError):
+    """The program did something to a sharded model that cannot give the unsharded result."""
+
+
+class CheckpointError(ShardwiseError):
+    """A checkpoint or a set of pretrained weights cannot be written, or cannot be trusted when read."""
+
+
+class DataError(ShardwiseError):
+    """Training data or settings cannot be used as given."""
