@@ -1,5 +1,6 @@
 """Fully sharded data-parallel training for PyTorch."""
 
+from shardwise import testing
 from shardwise.errors import (
     CheckpointError,
     DataError,
@@ -18,4 +19,5 @@ __all__ = [
     "ShardwiseError",
     "UsageError",
     "WaitTimeoutError",
+    "testing",
 ]

@@ -1,0 +1,80 @@
+"""The life of one rank process: join the group, then answer calls until one fails or the caller leaves."""
+
+import faulthandler
+import gc
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle
+
+import numpy
+import torch
+import torch.distributed as dist
+
+from shardwise.testing._call import Failure, Success, dumps
+from shardwise.testing._loopback import LOOPBACK, rank_environ
+
+DUMP_STACK = signal.SIGUSR2
+READY = "ready"
+
+
+def serve(connection: Connection, rank: int, world_size: int, backend: str, port: int, stack_path: str) -> None:
+    os.setpgid(0, 0)  # So that stopping this rank also stops its data workers.
+    gc.freeze()  # Collecting would copy every page inherited from the fork server.
+    threading.Thread(target=_exit_with_caller, daemon=True).start()
+    stack_file = os.open(stack_path, os.O_WRONLY | os.O_APPEND)
+    faulthandler.enable(stack_file, all_threads=False)
+    faulthandler.register(DUMP_STACK, stack_file, all_threads=False)
+    torch.set_num_threads(1)
+    # Forked ranks would otherwise share one random state, which separately started ranks never do.
+    torch.seed()
+    numpy.random.seed()
+
+    environ = {**rank_environ(rank, world_size, port), "OMP_NUM_THREADS": "1"}
+    try:
+        os.environ.update(environ)
+        _join(rank, world_size, backend, port)
+        group = dist.group.WORLD
+        connection.send(READY)
+        while True:
+            call = connection.recv()
+            _adopt_output(connection)
+            result = dumps(call.invoke(environ))
+            _flush()
+            connection.send(Success(result, reusable=dist.group.WORLD is group))
+    except BaseException as error:
+        _flush()
+        connection.send(Failure.of(rank, error))
+    finally:
+        os._exit(1)
+
+
+def _join(rank: int, world_size: int, backend: str, port: int) -> None:
+    device = torch.device("cuda", rank) if "nccl" in backend else None
+    if device is not None:
+        torch.cuda.set_device(device)
+    store = dist.PrefixStore("ranks", dist.TCPStore(LOOPBACK, port))
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, device_id=device)
+
+
+def _adopt_output(connection: Connection) -> None:
+    """Write where the caller writes now: a test runner may redirect its output for each test."""
+    for target in (1, 2):
+        descriptor = recv_handle(connection)
+        os.dup2(descriptor, target)
+        os.close(descriptor)
+
+
+def _flush() -> None:
+    sys.stdout.flush()
+    sys.stderr.flush()
+
+
+def _exit_with_caller() -> None:
+    caller = multiprocessing.parent_process()
+    assert caller is not None
+    caller.join()
+    os.killpg(0, signal.SIGKILL)
