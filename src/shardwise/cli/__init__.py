@@ -1,0 +1,10 @@
+"""The `shardwise` command: flags, launch, progress and printing."""
+
+
+def main() -> None:
+    """Run the command line in `sys.argv`."""
+    from shardwise.cli.app import build_app
+    from shardwise.cli.failure import reporting_failure
+
+    with reporting_failure():
+        build_app()(prog_name="shardwise")
