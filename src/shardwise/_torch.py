@@ -13,3 +13,10 @@ def foreach_scale_(tensors: list[torch.Tensor], factor: torch.Tensor) -> None:
 
 def foreach_lerp_(tensors: list[torch.Tensor], ends: list[torch.Tensor], weight: float) -> None:
     torch._foreach_lerp_(tensors, ends, weight)
+
+
+def init_fake_process_group(world_size: int) -> None:
+    """Start a default group in which this process is rank 0 of `world_size`, and collectives move nothing."""
+    import torch.testing._internal.distributed.fake_pg  # Registers the backend.
+
+    torch.distributed.init_process_group("fake", store=torch.distributed.HashStore(), rank=0, world_size=world_size)

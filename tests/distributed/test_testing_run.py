@@ -1,7 +1,9 @@
+import functools
 import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 import warnings
 from pathlib import Path
@@ -71,6 +73,11 @@ def test_run_returns_each_ranks_result_by_value():
     assert not results[0][1].is_shared()
 
 
+def test_closures_reach_the_ranks():
+    offset = 10
+    assert run(lambda rank: rank + offset, 2) == [10, 11]
+
+
 def test_setup_runs_first_and_leading_rank_parameters_are_filled():
     assert run(spawn_style, 2, setup=leave_a_mark, args=["MARK"]) == [(0, 2, "set on 0"), (1, 2, "set on 1")]
 
@@ -101,7 +108,7 @@ def test_timeout_shows_where_the_stalled_rank_is():
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
-        ((lambda: 0, 2), TypeError, "top level of a module"),
+        ((functools.partial(summed, threading.Lock()), 2), TypeError, "picklable"),
         ((spawn_style, 2), TypeError, "name"),
         ((summed, 0), ValueError, "world_size"),
         ((summed, 2, -1), ValueError, "timeout"),

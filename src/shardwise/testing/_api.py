@@ -26,11 +26,11 @@ def run(
     working directory and warning filters. Arguments and results travel by value.
 
     Args:
-        fn: A module-level function. Leading parameters named `rank` and `world_size` are filled in when the
+        fn: Any function, lambda or closure. Leading parameters named `rank` and `world_size` are filled in when the
             arguments alone leave the call incomplete.
         world_size: The number of ranks.
         timeout: Seconds that `setup` and `fn` may take together.
-        setup: A module-level function that each rank calls before `fn`, with the group already started.
+        setup: A function that each rank calls before `fn`, with the group already started.
         backend: The default group's backend. With `"nccl"`, rank *i* uses GPU *i*.
         return_exceptions: Wait for every rank, and put a failed rank's exception in the list in place of its
             result. This is for testing how ranks react to a peer's failure.

@@ -26,18 +26,18 @@ def is_consequence(error: BaseException) -> bool:
     return isinstance(error, RankFailedError) or any(sign in str(error) for sign in _LOST_PEER)
 
 
-class _ByValue(pickle.Pickler):
-    """Plain pickle copies tensors, where multiprocessing's would share memory with a process about to end."""
-
-    def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, DTensor):
-            raise TypeError("a DTensor cannot leave its rank: return its .full_tensor() or .to_local()")
-        return NotImplemented
-
-
 def dumps(value: object) -> bytes:
+    """Pickle by value. multiprocessing's own pickler would share a tensor's memory with a process about to end."""
+    import cloudpickle  # Unlike pickle, it carries lambdas, closures and whatever a script or notebook defines.
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, obj: Any) -> Any:
+            if isinstance(obj, DTensor):
+                raise TypeError("a DTensor cannot leave its rank: use its .full_tensor() or .to_local()")
+            return super().reducer_override(obj)
+
     stream = io.BytesIO()
-    _ByValue(stream, pickle.HIGHEST_PROTOCOL).dump(value)
+    Pickler(stream).dump(value)
     return stream.getvalue()
 
 
@@ -70,7 +70,7 @@ class Call:
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise TypeError(
                 f"fn, setup and the arguments must be picklable to reach the ranks ({error}). "
-                "Define functions at the top level of a module, and pass values through args= or functools.partial."
+                "Create such objects inside the function."
             ) from error
         # Categories go by name: unpickling them would make each rank import every library that filters a warning.
         filters = [(act, text, kind.__module__, kind.__name__, *where) for act, text, kind, *where in warnings.filters]

@@ -4,15 +4,17 @@ import multiprocessing
 import os
 import pickle
 import signal
+import sys
 import tempfile
 import time
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from multiprocessing.reduction import send_handle
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch.distributed as dist
@@ -62,7 +64,7 @@ class RankPool:
                 stack_path = Path(self._folder.name, str(rank))
                 stack_path.touch()
                 process = context.Process(target=serve, args=(theirs, rank, world_size, backend, port, str(stack_path)))
-                with theirs:
+                with theirs, _main_hidden():
                     process.start()
                 self._ranks.append(_Rank(process, ours, stack_path))
             _raise_first_cause(self._collect(_START_SECONDS, stop_at_failure=True))
@@ -79,10 +81,6 @@ class RankPool:
     @property
     def usable(self) -> bool:
         return bool(self._ranks) and all(rank.process.is_alive() for rank in self._ranks)
-
-    @property
-    def pids(self) -> list[int]:
-        return [rank.process.pid for rank in self._ranks if rank.process.pid is not None]
 
     def run(self, call: Call, timeout: float, *, return_exceptions: bool = False) -> list[Any]:
         try:
@@ -144,6 +142,17 @@ class RankPool:
                 if rank.connection in ready or rank.process.sentinel in ready:
                     replies[index] = _receive(index, rank)
         return [replies[index] for index in sorted(replies)]
+
+
+@contextmanager
+def _main_hidden() -> Iterator[None]:
+    """Keep multiprocessing from running the caller's script again in the rank: its functions travel by value."""
+    main = sys.modules["__main__"]
+    sys.modules["__main__"] = ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
 
 
 def _receive(index: int, rank: _Rank) -> Any:
