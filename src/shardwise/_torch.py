@@ -1,5 +1,7 @@
 """Every private or version-dependent torch name that shardwise uses, so that an upgrade touches one file."""
 
+import logging
+
 import torch
 
 
@@ -20,3 +22,29 @@ def init_fake_process_group(world_size: int) -> None:
     import torch.testing._internal.distributed.fake_pg  # Registers the backend.
 
     torch.distributed.init_process_group("fake", store=torch.distributed.HashStore(), rank=0, world_size=world_size)
+
+
+def shard_extent(tensor: "torch.distributed.tensor.DTensor", coordinate: list[int]) -> tuple[tuple[int, ...], ...]:
+    """The shape and the offset of the shard that the rank at `coordinate` of the tensor's mesh holds."""
+    from torch.distributed.tensor._utils import _compute_local_shape_and_global_offset
+
+    mesh_shape = tensor.device_mesh.shape
+    return _compute_local_shape_and_global_offset(tensor.shape, mesh_shape, coordinate, tensor.placements)
+
+
+def dcp_storage_info(file: str, offset: int, length: int) -> object:
+    """The record by which torch.distributed.checkpoint finds one chunk."""
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    return _StorageInfo(file, offset, length)
+
+
+def writes_first_argument(operator: "torch._ops.OpOverload") -> bool:
+    arguments = operator._schema.arguments
+    return bool(arguments and arguments[0].alias_info and arguments[0].alias_info.is_write)
+
+
+def shapes_only() -> "torch._subclasses.FakeTensorMode":
+    """A context in which tensors have no data, yet kernels are chosen as on their device (unlike on `meta`)."""
+    logging.getLogger("torch._subclasses.fake_tensor").setLevel(logging.CRITICAL)  # It logs what it also raises.
+    return torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True)
