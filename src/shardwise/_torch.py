@@ -1,8 +1,11 @@
 """Every private or version-dependent torch name that shardwise uses, so that an upgrade touches one file."""
 
 import logging
+from collections.abc import Callable
+from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 
 def foreach_norm(tensors: list[torch.Tensor], order: float, dtype: torch.dtype) -> list[torch.Tensor]:
@@ -39,12 +42,31 @@ def dcp_storage_info(file: str, offset: int, length: int) -> object:
     return _StorageInfo(file, offset, length)
 
 
-def writes_first_argument(operator: "torch._ops.OpOverload") -> bool:
-    arguments = operator._schema.arguments
-    return bool(arguments and arguments[0].alias_info and arguments[0].alias_info.is_write)
-
-
 def shapes_only() -> "torch._subclasses.FakeTensorMode":
     """A context in which tensors have no data, yet kernels are chosen as on their device (unlike on `meta`)."""
     logging.getLogger("torch._subclasses.fake_tensor").setLevel(logging.CRITICAL)  # It logs what it also raises.
     return torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True)
+
+
+class OperatorWatcher(TorchDispatchMode):
+    """While entered, calls `before(operator, tensors, written)` ahead of every ATen operator.
+
+    `tensors` are its tensor arguments, and `written` those among them that it changes.
+    """
+
+    def __init__(self, before: Callable[[str, list[torch.Tensor], list[torch.Tensor]], None]) -> None:
+        super().__init__()
+        self._before = before
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        tensors: list[torch.Tensor] = []
+        written: list[torch.Tensor] = []
+        for index, argument in enumerate(func._schema.arguments):
+            value = args[index] if index < len(args) else kwargs.get(argument.name)
+            found = [item for item in (value if isinstance(value, list | tuple) else [value]) if torch.is_tensor(item)]
+            tensors += found
+            if argument.alias_info and argument.alias_info.is_write:
+                written += found
+        self._before(func.overloadpacket.__name__, tensors, written)
+        return func(*args, **kwargs)
