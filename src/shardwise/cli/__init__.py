@@ -1,5 +1,7 @@
 """The `shardwise` command: flags, launch, progress and printing."""
 
+import sys
+
 
 def main() -> None:
     """Run the command line in `sys.argv`."""
@@ -7,4 +9,4 @@ def main() -> None:
     from shardwise.cli.failure import reporting_failure
 
     with reporting_failure():
-        build_app()(prog_name="shardwise")
+        build_app(sys.argv[1:])(prog_name="shardwise")

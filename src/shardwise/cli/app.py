@@ -1,7 +1,6 @@
 """The table of commands. Each is a module of this package with a function `command`."""
 
 from importlib import import_module, metadata
-from importlib.util import find_spec
 from typing import Annotated
 
 import typer
@@ -26,7 +25,8 @@ def _options(
     """
 
 
-def build_app() -> typer.Typer:
+def build_app(arguments: list[str]) -> typer.Typer:
+    """Return the application. If the arguments name a command, only that one is imported."""
     app = typer.Typer(
         callback=_options,
         add_completion=False,
@@ -35,9 +35,7 @@ def build_app() -> typer.Typer:
         rich_markup_mode=None,  # Plain errors are one line, and never read a user's text as markup.
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    for name in COMMANDS:
-        if find_spec(f"shardwise.cli.{name}") is None:
-            continue
+    for name in [name for name in arguments[:1] if name in COMMANDS] or COMMANDS:
         module = import_module(f"shardwise.cli.{name}")
         app.command(name, context_settings=getattr(module, "CONTEXT_SETTINGS", None))(module.command)
     return app
