@@ -1,0 +1,15 @@
+"""Get a model out of its shards, and back in.
+
+| Call | Writes or reads |
+|---|---|
+| `save`, `load` | a checkpoint: each rank's shards in DCP's format, under a manifest with checksums |
+| `export` | safetensors files, streamed through rank 0 |
+| `full_state_dict` | the whole state dict, in rank 0's memory |
+"""
+
+from shardwise.checkpoint.exporting import export
+from shardwise.checkpoint.gather import full_state_dict
+from shardwise.checkpoint.loading import load, read_extra
+from shardwise.checkpoint.saving import save
+
+__all__ = ["export", "full_state_dict", "load", "read_extra", "save"]

@@ -1,0 +1,95 @@
+"""`save`: take a snapshot, write each rank's share, commit."""
+
+import logging
+import os
+import secrets
+import threading
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+from shardwise.checkpoint.background import StoreMeetings
+from shardwise.checkpoint.commit import Destination, working_folder
+from shardwise.checkpoint.folders import as_path
+from shardwise.checkpoint.snapshot import Snapshot
+from shardwise.checkpoint.subjects import Models, Optimizers, Subjects
+from shardwise.checkpoint.together import Meet, meet_alone, this_rank, together, world_size
+from shardwise.checkpoint.writer import join_shares, write_share
+from shardwise.coordinator import meet
+
+_THREAD_NAME = "shardwise-save"
+
+
+def save(
+    path: str | os.PathLike[str],
+    model: Models,
+    optimizer: Optimizers = None,
+    *,
+    extra: Any = None,
+    blocking: bool = True,
+) -> Future[Path]:
+    """Write a checkpoint to the folder `path`, which `load` reads at any world size and under any strategy.
+
+    Every rank must call this. `model` and `optimizer` are one or a dict of them; `extra` is any nest of plain data
+    and tensors. A checkpoint that is already at `path` stays whole until the new one is on disk.
+
+    With `blocking=False` this returns once the rank's share is copied to host memory, and the Future raises on every
+    rank if the write fails on any. Otherwise a failure is raised here, and the Future is done. Its result is the path.
+    """
+    folder = as_path(path)
+    what = f'save("{folder}"{"" if blocking else ", blocking=False"})'
+    save_id = meet(what, secrets.token_hex(8))[0]
+    wait_for_background_save()
+    with together(what):
+        snapshot = Snapshot(save_id, Subjects.of(model, optimizer), extra)
+    snapshot.choose_pieces(what)
+    future: Future[Path] = Future()
+    future.set_running_or_notify_cancel()  # Other ranks count on this one, so it cannot be cancelled.
+    if blocking:
+        _write(folder, snapshot, this_rank(), what, meet)
+        future.set_result(folder)
+        return future
+    with together(what):
+        snapshot.detach()
+    meetings: Meet = StoreMeetings(save_id, what) if world_size() > 1 else meet_alone
+    # Not a daemon: a script that ends now still gets its checkpoint.
+    arguments = (future, folder, snapshot, this_rank(), what, meetings)
+    threading.Thread(target=_write_in_background, args=arguments, name=_THREAD_NAME).start()
+    return future
+
+
+def wait_for_background_save() -> None:
+    """Saves land in the order in which they were asked for, and a rank holds one snapshot at most."""
+    for thread in threading.enumerate():
+        if thread.name == _THREAD_NAME and thread is not threading.current_thread():
+            thread.join()
+
+
+def _write(path: Path, snapshot: Snapshot, rank: int, what: str, meet: Meet) -> None:
+    destination, committed = None, False
+    try:
+        with together(what, meet):
+            if rank == 0:
+                destination = Destination(path)
+        with together(what, meet):
+            write_share(working_folder(path), snapshot, rank)
+        with together(what, meet):
+            if destination:
+                destination.commit(join_shares(destination.folder, snapshot.share))
+        committed = True
+    finally:
+        if destination:
+            destination.close(committed)
+
+
+def _write_in_background(
+    future: Future[Path], path: Path, snapshot: Snapshot, rank: int, what: str, meet: Meet
+) -> None:
+    try:
+        _write(path, snapshot, rank, what, meet)
+    except BaseException as error:
+        snapshot.pieces.clear()  # The traceback would keep the copy alive.
+        logging.getLogger("shardwise").error("%s", error)  # Nobody may ever ask the Future.
+        future.set_exception(error)
+    else:
+        future.set_result(path)

@@ -1,0 +1,40 @@
+"""`shardwise export`: turn a checkpoint into safetensors files, in one process."""
+
+from enum import Enum
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+
+
+class Dtype(str, Enum):
+    fp32 = "fp32"
+    bf16 = "bf16"
+    fp16 = "fp16"
+    float32 = "float32"
+    bfloat16 = "bfloat16"
+    float16 = "float16"
+
+
+_LONG_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
+
+def command(
+    checkpoint: Annotated[Path, typer.Argument(metavar="CHECKPOINT", help="A folder that shardwise.save wrote.")],
+    out: Annotated[Path, typer.Argument(metavar="OUT", help="The folder to write.")],
+    dtype: Annotated[
+        Dtype | None, typer.Option(case_sensitive=False, help="Cast floating-point tensors. Default: as saved.")
+    ] = None,
+    model: Annotated[str | None, typer.Option(metavar="KEY", help="Which model, if a dict of them was saved.")] = None,
+    merge: Annotated[bool, typer.Option("--merge", help="Merge peft adapters into the base model.")] = False,
+) -> None:
+    """Export a checkpoint's model as safetensors, without ranks and without holding the model in memory.
+
+    For a Hugging Face model, OUT is a folder that from_pretrained loads.
+    """
+    from shardwise.checkpoint.offline import export_checkpoint
+
+    cast = getattr(torch, _LONG_NAMES.get(dtype.value, dtype.value)) if dtype else None
+    export_checkpoint(checkpoint, out, label=model, dtype=cast, merge=merge)
+    print(f"Exported {checkpoint} to {out}")

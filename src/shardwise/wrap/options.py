@@ -1,0 +1,123 @@
+"""The arguments of `shard`, checked before anything is changed."""
+
+import os
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from shardwise.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard, replicate
+from shardwise.world import World
+from shardwise.wrap.precision import BF16
+from shardwise.wrap.units import Units, check_unit_choice
+
+STRATEGIES = ("full_shard", "shard_grad_op", "no_shard", "hybrid_shard")
+
+# Each 2-D mesh opens process groups, so the models of one job share theirs.
+_hybrid_meshes: weakref.WeakKeyDictionary[Any, dict[int, DeviceMesh]] = weakref.WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Options:
+    """See `shard`."""
+
+    strategy: str = "full_shard"
+    shard_size: int | None = None
+    mesh: DeviceMesh | None = None
+    precision: str | MixedPrecisionPolicy | None = None
+    units: Units = None
+    min_params: int | None = None
+    checkpoint_activations: bool = False
+    offload: bool = False
+    init_fn: Callable[[nn.Module], object] | None = None
+    transport: str = "auto"
+    schedule: str = "agreed"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.strategy, str) or self.strategy.lower() not in STRATEGIES:
+            raise ValueError(f"strategy must be one of {', '.join(STRATEGIES)}, not {self.strategy!r}")
+        object.__setattr__(self, "strategy", self.strategy.lower())
+        if isinstance(self.precision, str) and self.precision.lower() == "bf16":
+            object.__setattr__(self, "precision", "bf16")
+        elif self.precision is not None and not isinstance(self.precision, MixedPrecisionPolicy):
+            raise ValueError(f'precision must be None, "bf16" or a MixedPrecisionPolicy, not {self.precision!r}')
+        for name in ("checkpoint_activations", "offload"):
+            if not isinstance(getattr(self, name), bool):
+                raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}")
+        if self.init_fn is not None and not callable(self.init_fn):
+            raise TypeError(f"init_fn must be a function that takes a module, not {self.init_fn!r}")
+        check_unit_choice(self.units, self.min_params)
+        self._check_layout()
+
+    def _check_layout(self) -> None:
+        if self.shard_size is not None:
+            if type(self.shard_size) is not int or self.shard_size < 1:
+                raise ValueError(f"shard_size must be a positive integer, not {self.shard_size!r}")
+            if self.mesh is not None:
+                raise ValueError("pass shard_size or mesh, not both: the mesh's last axis is the shard group")
+            if self.strategy != "hybrid_shard":
+                raise ValueError(f'shard_size needs strategy="hybrid_shard", not "{self.strategy}"')
+        if self.mesh is not None:
+            if not isinstance(self.mesh, DeviceMesh):
+                raise TypeError(f"mesh must be a DeviceMesh, not {type(self.mesh).__name__}")
+            axes = {"no_shard": (1,), "hybrid_shard": (2,)}.get(self.strategy, (1, 2))
+            if self.mesh.ndim not in axes:
+                wanted = " or ".join(f"{count}-D" for count in axes)
+                raise ValueError(f'mesh must be {wanted} for strategy="{self.strategy}", not {self.mesh.ndim}-D')
+            if self.mesh.get_coordinate() is None:
+                raise ValueError("mesh does not contain this rank")
+
+    def ranks_per_shard_group(self, world: World) -> int:
+        if self.strategy != "hybrid_shard":
+            return world.size
+        size = self.shard_size or int(os.environ.get("LOCAL_WORLD_SIZE", world.size))
+        if world.size % size:
+            raise ValueError(f"shard_size must divide the world size {world.size}, and {size} does not")
+        return size
+
+    def build_mesh(self, world: World) -> DeviceMesh:
+        """All ranks call this together."""
+        if self.mesh is not None:
+            return self.mesh
+        if self.strategy != "hybrid_shard":
+            return init_device_mesh(world.device.type, (world.size,))
+        size, meshes = self.ranks_per_shard_group(world), _hybrid_meshes.setdefault(dist.group.WORLD, {})
+        if size not in meshes:
+            shape = (world.size // size, size)
+            meshes[size] = init_device_mesh(world.device.type, shape, mesh_dim_names=("replicate", "shard"))
+        return meshes[size]
+
+    def make_unit(self, module: nn.Module, mesh: DeviceMesh, is_root: bool) -> None:
+        common: dict[str, Any] = {
+            "mesh": mesh,
+            "mp_policy": BF16 if self.precision == "bf16" else self.precision or MixedPrecisionPolicy(),
+            "offload_policy": CPUOffloadPolicy(pin_memory=mesh.device_type != "cpu")
+            if self.offload
+            else OffloadPolicy(),
+            "transport": self.transport,
+            "schedule": self.schedule,
+        }
+        if self.strategy == "no_shard":
+            replicate(module, **common)
+        else:
+            # Backward starts where the root's forward ends, so releasing the root would only gather it again.
+            fully_shard(module, reshard_after_forward=not is_root and self.strategy != "shard_grad_op", **common)
+
+    def summary(self) -> dict[str, str]:
+        """What must be the same on all ranks."""
+        names = ("strategy", "shard_size", "precision", "offload", "transport", "schedule")
+        return {name: repr(getattr(self, name)) for name in names} | {
+            "mesh": "default" if self.mesh is None else "given"
+        }
+
+
+def device_of(mesh: DeviceMesh) -> torch.device:
+    """This rank's device."""
+    if mesh.device_type == "cpu":
+        return torch.device("cpu")
+    return torch.device(mesh.device_type, torch.accelerator.current_device_index())

@@ -1,0 +1,187 @@
+"""`from_pretrained`: build a transformers model on the meta device, shard it, and read each rank's slices."""
+
+import copy
+import dataclasses
+import importlib.util
+import os
+import re
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwise.checkpoint.arrays import StoredArray
+from shardwise.checkpoint.boxes import Box
+from shardwise.checkpoint.names import listed
+from shardwise.checkpoint.together import together
+from shardwise.errors import CheckpointError
+from shardwise.world import init
+from shardwise.wrap.options import Options
+from shardwise.wrap.renaming import Match, match_names, worth_reporting
+from shardwise.wrap.sharding import shard_with
+from shardwise.wrap.stored import stored_tensors
+from shardwise.wrap.weights import Reader
+
+_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+
+
+def from_pretrained(
+    name_or_dir: str | os.PathLike[str],
+    *,
+    model_class: type | None = None,
+    model_kwargs: Mapping[str, Any] | None = None,
+    adapt: Callable[[Any], nn.Module] | None = None,
+    **shard_options: Any,
+) -> Any:
+    """Load a transformers model straight into its shards: no rank ever holds it whole.
+
+    Every rank must call this. As in transformers, the model has the dtype that it was stored in and is in evaluation
+    mode. Weights that the files lack are initialised, and a warning names them and any that the model has no use for.
+
+    Args:
+        name_or_dir: A folder or a Hub id, with safetensors weights.
+        model_class: A model class or an Auto class. Default: AutoModelForCausalLM.
+        model_kwargs: As for transformers' `from_pretrained`: `dtype`, `attn_implementation`, `revision`, `config`,
+            `ignore_mismatched_sizes`, `trust_remote_code`, fields of the config such as `num_labels`, and so on.
+        adapt: Takes the model while it is still on the meta device, and returns the one to shard. For LoRA:
+            `lambda model: peft.get_peft_model(model, config)`.
+        shard_options: As for `shard`.
+    """
+    name = os.path.expanduser(name_or_dir)
+    init()
+    with together(f'from_pretrained("{name}")'):
+        if unknown := shard_options.keys() - {field.name for field in dataclasses.fields(Options)}:
+            raise TypeError(f"from_pretrained() has no argument {listed(unknown)}. The model's go in model_kwargs.")
+        options = Options(**shard_options)
+        kwargs = dict(model_kwargs or {})
+        resize = kwargs.pop("ignore_mismatched_sizes", False)
+        model, stored = _build_on_meta(name, model_class, kwargs)
+        readers, report = _assign(model, match_names(model, stored), name, resize)
+        if adapt is not None:
+            model = _adapted(model, adapt, readers)
+    if report:
+        warnings.warn(report, stacklevel=2)
+    shard_with(model, options, {id(tensor): reader for tensor, reader in readers.items()})
+    return model
+
+
+def _build_on_meta(name: str, model_class: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, StoredArray]]:
+    if importlib.util.find_spec("transformers") is None:
+        raise ImportError("from_pretrained() needs transformers: pip install 'shardwise[train]'", name="transformers")
+    import transformers
+    from transformers.initialization import meta_device_safe_creation_ops
+
+    model_class = model_class or transformers.AutoModelForCausalLM
+    is_concrete = isinstance(model_class, type) and issubclass(model_class, transformers.PreTrainedModel)
+    if not is_concrete and not hasattr(model_class, "_model_mapping"):
+        raise TypeError(f"model_class must be a transformers model class or Auto class, not {model_class!r}")
+    hub = {key: kwargs.pop(key) for key in _HUB_OPTIONS if key in kwargs}
+    variant, dtype = kwargs.pop("variant", None), kwargs.pop("dtype", kwargs.pop("torch_dtype", None))
+    # Never ask at the terminal, as transformers would: only one rank has it.
+    trusted = {"trust_remote_code": kwargs.pop("trust_remote_code", False)}
+    built_with = {key: kwargs.pop(key) for key in ("attn_implementation", "experts_implementation") if key in kwargs}
+    config, unused = _read_config(name, model_class.config_class if is_concrete else None, hub, trusted, kwargs)
+    stored = stored_tensors(name, variant, hub)
+    if dtype in (None, "auto"):
+        dtype = config.dtype or next((a.dtype for a in stored.values() if a.dtype.is_floating_point), torch.float32)
+    dtype = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f'model_kwargs["dtype"] must be a torch.dtype, its name or "auto", not {dtype!r}')
+    build = model_class._from_config if is_concrete else model_class.from_config
+    with torch.device("meta"), meta_device_safe_creation_ops():
+        model = build(config, dtype=dtype, **built_with, **unused, **({} if is_concrete else trusted))
+    for pattern, kept_dtype in model._get_dtype_plan(dtype).items():
+        for key, tensor in model.state_dict(keep_vars=True).items():
+            if tensor.is_floating_point() and re.search(pattern.replace("*", ".*"), key):
+                tensor.data = tensor.data.to(kept_dtype)
+    if model.can_generate():
+        with suppress(OSError):  # There is no such file, and the one made from the config stands.
+            model.generation_config = transformers.GenerationConfig.from_pretrained(name, **hub)
+    return model.eval(), stored
+
+
+def _read_config(
+    name: str, config_class: Any, hub: dict[str, Any], trusted: dict[str, Any], changes: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
+    import transformers
+
+    folder = Path(name, hub.get("subfolder") or "")
+    if Path(name).exists() and "config" not in changes and not (folder / "config.json").is_file():
+        is_adapter = (folder / "adapter_config.json").exists()
+        hint = "It holds an adapter: load its base model." if is_adapter else "Name the folder of a transformers model."
+        raise CheckpointError(f"{folder} has no config.json. {hint}")
+    if not Path(name).exists() and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+        raise CheckpointError(f"there is no model at {name}: no such folder.")
+    if "config" in changes:
+        config, unused = copy.deepcopy(changes.pop("config")), changes
+    else:
+        try:
+            read = (config_class or transformers.AutoConfig).from_pretrained
+            config, unused = read(
+                name, return_unused_kwargs=True, **hub, **({} if config_class else trusted), **changes
+            )
+        except (OSError, ValueError, TypeError, AttributeError) as error:
+            where = "" if folder.exists() else " as a folder or as a Hub id"
+            raise CheckpointError(f"cannot read the model {name}{where}: {str(error).splitlines()[0]}") from error
+    if getattr(config, "quantization_config", None) or "quantization_config" in unused:
+        raise CheckpointError(f"{name} is quantized, which from_pretrained() does not read. Use its original weights.")
+    config.name_or_path = name
+    return config, {key: value for key, value in unused.items() if key in changes}
+
+
+def _assign(model: Any, matches: dict[str, Match], name: str, resize: bool) -> tuple[dict[torch.Tensor, Reader], str]:
+    """A reader for each of the model's tensors that is stored, and what to tell the user of the rest."""
+    state = model.state_dict(keep_vars=True)
+    unexpected = [key for key in matches if key not in state]
+    matches = {key: match for key, match in matches.items() if key in state}
+    if not matches:
+        raise CheckpointError(f"no weight in {name} belongs to {type(model).__name__}: it has {listed(unexpected, 3)}.")
+    for key in [key for key, match in matches.items() if match.shape != state[key].shape]:
+        if not resize:
+            raise CheckpointError(
+                f"{key!r} has the shape {list(matches[key].shape)} in {name}, but {list(state[key].shape)} in the "
+                'model. To initialise it anew, pass model_kwargs={"ignore_mismatched_sizes": True}.'
+            )
+        del matches[key]
+    for key, source in list(model.all_tied_weights_keys.items()):
+        if key in matches and source in matches and not _equal(matches[key], matches[source]):
+            # As in transformers, the files overrule a config that ties what they hold apart.
+            owner, _, attribute = key.rpartition(".")
+            state[key] = nn.Parameter(torch.empty_like(state[key]))
+            setattr(model.get_submodule(owner), attribute, state[key])
+            del model.all_tied_weights_keys[key]
+    readers = {state[key]: match.reader for key, match in matches.items()}
+    missing, unexpected = worth_reporting(model, [key for key in state if state[key] not in readers], unexpected)
+    sentences = [f"{name} lacks {listed(missing)}: these missing weights are newly initialised."] if missing else []
+    if unexpected:
+        sentences.append(f"{name} has unexpected weights, which {type(model).__name__} ignores: {listed(unexpected)}.")
+    return readers, " ".join(sentences)
+
+
+def _equal(one: Match, other: Match) -> bool:
+    rows = -(-one.shape[0] // 16)
+    for start in range(0, one.shape[0], rows):
+        box = Box((start, *[0] * len(one.shape[1:])), (min(rows, one.shape[0] - start), *one.shape[1:]))
+        first, second = torch.empty(box.shape, dtype=torch.float32), torch.empty(box.shape, dtype=torch.float32)
+        one.reader(first, box)
+        other.reader(second, box)
+        if not torch.equal(first, second):
+            return False
+    return True
+
+
+def _adapted(model: nn.Module, adapt: Callable[[Any], nn.Module], readers: dict[torch.Tensor, Reader]) -> nn.Module:
+    model = adapt(model)
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"adapt must return the model to shard, not {type(model).__name__}")
+    state = model.state_dict(keep_vars=True)
+    for key, tensor in state.items():
+        # peft trains a copy of each of its `modules_to_save`, which must start from the original's values.
+        original = state.get(re.sub(r"\.modules_to_save\.[^.]+\.", ".original_module.", key))
+        if original in readers:
+            readers[tensor] = readers[original]
+    return model

@@ -1,0 +1,165 @@
+"""`shard`: from a plain model, wherever its weights are, to a sharded one."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule
+from torch.nn.parallel import DistributedDataParallel
+
+from shardwise.checkpoint.names import listed, unwrap
+from shardwise.checkpoint.together import digest, together
+from shardwise.coordinator import meet
+from shardwise.errors import DivergenceError
+from shardwise.fsdp import MixedPrecisionPolicy
+from shardwise.world import init
+from shardwise.wrap import precision, recompute
+from shardwise.wrap.initialise import initialise, refuse_meta_attributes
+from shardwise.wrap.options import Options, device_of
+from shardwise.wrap.units import Units, choose_units
+from shardwise.wrap.weights import Pieces, Reader, Weight, collect, fill_buffer, fill_shard, prepare_parameter
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_WHAT = "shard()"
+
+
+def shard(
+    model: Model,
+    *,
+    strategy: str = "full_shard",
+    shard_size: int | None = None,
+    mesh: DeviceMesh | None = None,
+    precision: str | MixedPrecisionPolicy | None = None,
+    units: Units = None,
+    min_params: int | None = None,
+    checkpoint_activations: bool = False,
+    offload: bool = False,
+    init_fn: Callable[[nn.Module], object] | None = None,
+    transport: str = "auto",
+    schedule: str = "agreed",
+) -> Model:
+    """Shard the model in place and return it. Build the optimizer afterwards.
+
+    Every rank must call this; it starts a process group if there is none. All ranks get rank 0's parameters and
+    buffers. What rank 0 has on the meta device is initialised, to the same values at any world size. If this raises,
+    it does so on every rank and leaves the model as it was.
+
+    Args:
+        strategy: "full_shard" releases a unit's whole weights after its forward; "shard_grad_op" keeps them until
+            backward; "no_shard" replicates; "hybrid_shard" shards within groups and replicates across them.
+        shard_size: Ranks per group, for "hybrid_shard". Default: the ranks of one host.
+        mesh: A 1-D mesh, or a 2-D one of (replicate, shard). Default: all ranks.
+        precision: "bf16" computes in bf16, and keeps trainable weights and their gradients in fp32. A
+            MixedPrecisionPolicy is passed to every unit, and the weights keep their dtypes.
+        units: Module classes, or a function that says whether a module is a unit. Default: repeated blocks, and
+            other modules of at least a million parameters.
+        min_params: No module smaller than this becomes a unit. It also replaces that million.
+        checkpoint_activations: Run each unit's forward again in backward, instead of keeping its activations.
+        offload: Keep shards, gradients and the optimizer's state on the CPU.
+        init_fn: Called on every module that has weights on the meta device, children first, after the modules' own
+            initialisers. It sees whole tensors.
+        transport, schedule: As for `fully_shard`.
+    """
+    init()
+    with together(_WHAT):
+        options = Options(
+            *(strategy, shard_size, mesh, precision, units, min_params),
+            *(checkpoint_activations, offload, init_fn, transport, schedule),
+        )
+    shard_with(model, options, readers={})
+    return model
+
+
+def shard_with(model: nn.Module, options: Options, readers: dict[int, Reader]) -> None:
+    """`readers` has, by the id of a meta tensor, the way to its stored values."""
+    world = init()
+    with together(_WHAT):
+        model = _checked(model)
+        options.ranks_per_shard_group(world)
+        units = choose_units(model, options.units, options.min_params)
+        weights = collect(model)
+    sent = _agree(options, units, weights)
+    mesh = options.build_mesh(world)
+    with together(_WHAT):
+        options.make_unit(nn.Identity(), mesh, is_root=True)  # The engine judges its own arguments, on a spare module.
+    pieces = Pieces(mesh, is_sharded=options.strategy != "no_shard")
+    for index, weight in enumerate(weights):
+        if id(weight.original) in readers:
+            weight.reader = readers[id(weight.original)]
+        elif index in sent:
+            pieces.take_from_first_rank(weight)
+    with together(_WHAT):
+        if not all(weight.has_values for weight in weights):
+            initialise(model, weights, pieces, options.init_fn)
+        refuse_meta_attributes(model)
+    with together(_WHAT):
+        _apply(model, list(units.values()), weights, options, mesh)
+
+
+def _checked(model: nn.Module) -> nn.Module:
+    if isinstance(model, DistributedDataParallel | nn.DataParallel):
+        raise ValueError(f"model is wrapped in {type(model).__name__}, whose place shard() takes. Pass model.module.")
+    model = unwrap(model)
+    if isinstance(model, nn.ModuleList | nn.ModuleDict):
+        raise ValueError(f"model is a {type(model).__name__}, which is never called. Shard each of its members.")
+    if sharded := [name or "the root" for name, module in model.named_modules() if isinstance(module, FSDPModule)]:
+        raise ValueError(f"model is already sharded, at {listed(sharded, 3)}. Call shard() once, or use fully_shard().")
+    if lazy := [name for name, p in (*model.named_parameters(), *model.named_buffers()) if nn.parameter.is_lazy(p)]:
+        raise ValueError(f"model has lazy parameters with no shape yet: {listed(lazy)}. Run one forward first.")
+    return model
+
+
+def _agree(options: Options, units: dict[str, nn.Module], weights: list[Weight]) -> set[int]:
+    """Raise unless the ranks of the mesh have the same model and options. Return which weights its first rank has."""
+    facts = options.summary() | {f"unit {name!r}": "a unit" for name in units}
+    for weight in weights:
+        tensor = weight.original
+        facts[repr(weight.name)] = f"{tensor.dtype} {list(tensor.shape)}{'' if tensor.requires_grad else ' (frozen)'}"
+    real = sum(1 << index for index, weight in enumerate(weights) if not weight.original.is_meta)
+    first = 0 if options.mesh is None else int(options.mesh.mesh.flatten()[0])
+    reports = meet(_WHAT, [first, digest(facts), f"{real:x}"])
+    for rank, (leader, theirs, _) in enumerate(reports):
+        if theirs != reports[leader][1]:
+            details = meet(_WHAT, facts if init().rank in (rank, leader) else None)
+            raise DivergenceError(_difference(leader, details[leader], rank, details[rank]))
+    return {index for index in range(len(weights)) if int(reports[first][2], 16) >> index & 1}
+
+
+def _difference(rank: int, facts: dict[str, Any], other_rank: int, other_facts: dict[str, Any]) -> str:
+    key = next((key for key in (*facts, *other_facts) if facts.get(key) != other_facts.get(key)), None)
+    if key is None:
+        return (
+            f"shard(): ranks {rank} and {other_rank} built their layers in different orders. Do not iterate over a set."
+        )
+    return (
+        f"shard(): ranks disagree about {key}.\n  rank {rank}: {facts.get(key, 'absent')}\n"
+        f"  rank {other_rank}: {other_facts.get(key, 'absent')}\n"
+        "Every rank must build the same model and pass the same arguments."
+    )
+
+
+def _apply(model: nn.Module, units: list[nn.Module], weights: list[Weight], options: Options, mesh: DeviceMesh) -> None:
+    waiting: dict[nn.Module, list[Weight]] = {}
+    for weight in weights:
+        if weight.is_parameter:
+            for module, _ in weight.places:
+                waiting.setdefault(module, []).append(weight)
+        else:
+            fill_buffer(weight, device_of(mesh))
+    if options.checkpoint_activations:
+        recompute.checkpoint_activations(model, units)
+    done: set[Weight] = set()
+    for unit in (*units, model):
+        # Unit by unit, so that each piece is freed as soon as its shard exists.
+        new = [w for w in dict.fromkeys(w for m in unit.modules() for w in waiting.pop(m, ())) if w not in done]
+        for weight in new:
+            in_bf16 = options.precision == "bf16"
+            prepare_parameter(weight, precision.dtype_at_rest(weight.original) if in_bf16 else weight.original.dtype)
+        options.make_unit(unit, mesh, is_root=unit is model)
+        for weight in new:
+            fill_shard(weight)
+        done.update(new)
+    if options.precision == "bf16":
+        precision.cast_inputs_where_needed(model)

@@ -1,0 +1,158 @@
+"""A model's parameters and buffers on their way into the shards."""
+
+import mmap
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from shardwise.checkpoint.boxes import Box, as_bytes, box_of, local
+from shardwise.wrap.options import device_of
+
+# Fills a tensor with one part of a weight that is stored elsewhere.
+Reader = Callable[[Tensor, Box], None]
+
+_OWN_MAPPING_BYTES = 1 << 18
+
+
+@dataclass(eq=False)
+class Weight:
+    """One parameter or buffer, with every place where the model refers to it."""
+
+    name: str
+    original: Tensor
+    is_parameter: bool
+    places: list[tuple[nn.Module, str]] = field(default_factory=list)
+    reader: Reader | None = None
+    piece: Tensor | None = None  # this rank's part of the values, until the shard exists
+
+    @property
+    def has_values(self) -> bool:
+        return self.piece is not None or self.reader is not None
+
+    def held(self, place: tuple[nn.Module, str]) -> Tensor | None:
+        return self._table(place[0]).get(place[1])
+
+    def put(self, tensor: Tensor) -> None:
+        for module, name in self.places:
+            self._table(module)[name] = tensor
+
+    def _table(self, module: nn.Module) -> dict[str, Tensor | None]:
+        return module._parameters if self.is_parameter else module._buffers  # type: ignore[return-value]
+
+
+def collect(model: nn.Module) -> list[Weight]:
+    weights: dict[int, Weight] = {}
+    for prefix, module in model.named_modules():
+        for is_parameter, table in ((True, module._parameters), (False, module._buffers)):
+            for name, tensor in table.items():
+                if tensor is not None:
+                    weight = Weight(f"{prefix}.{name}".lstrip("."), tensor, is_parameter)
+                    weights.setdefault(id(tensor), weight).places.append((module, name))
+    return list(weights.values())
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """Cuts each rank's piece out of whole tensors, as the engine will, and puts them together again."""
+
+    mesh: DeviceMesh
+    is_sharded: bool
+
+    def keep(self, weight: Weight, whole: Tensor) -> None:
+        part = self._part(weight, whole)
+        if weight.piece is None:
+            weight.piece = _returnable(part)
+        weight.piece.copy_(part)
+
+    def take_from_first_rank(self, weight: Weight) -> None:
+        """All ranks of the mesh call this. Under tensor parallelism the whole is this rank's local tensor."""
+        mine, device = local(weight.original), device_of(self.mesh)
+        if mine.layout != torch.strided:
+            weight.piece = mine  # A sparse buffer has no flat bytes to send.
+            return
+        if any(self.mesh.get_coordinate() or ()):
+            whole = torch.empty(mine.shape, dtype=mine.dtype, device=device)
+        else:
+            whole = mine.to(device).resolve_conj().contiguous()
+        for group in self._groups(whole):
+            dist.broadcast(as_bytes(whole), group=group, group_src=0)
+        self.keep(weight, whole)
+
+    def assemble(self, weight: Weight, whole: Tensor) -> None:
+        """Fill `whole` from all ranks' pieces. All ranks of the mesh call this."""
+        if weight.piece is None:
+            assert weight.reader is not None
+            return weight.reader(whole, Box.whole(whole.shape))
+        as_bytes(whole).zero_()
+        self._part(weight, whole).copy_(weight.piece)
+        if self._is_cut(weight, whole) and self.mesh.size(self.mesh.ndim - 1) > 1:
+            # Each byte is zero on all ranks but one, so the sum is exact whatever the dtype.
+            summed = as_bytes(whole).to(device_of(self.mesh))
+            dist.all_reduce(summed, group=self.mesh.get_group(self.mesh.ndim - 1))
+            as_bytes(whole).copy_(summed)
+
+    def _is_cut(self, weight: Weight, whole: Tensor) -> bool:
+        return self.is_sharded and weight.is_parameter and whole.ndim > 0 and whole.numel() > 0
+
+    def _part(self, weight: Weight, whole: Tensor) -> Tensor:
+        if not self._is_cut(weight, whole):
+            return whole
+        axis = self.mesh.ndim - 1
+        rows, index = -(-len(whole) // self.mesh.size(axis)), self.mesh.get_local_rank(axis)
+        return whole[index * rows : (index + 1) * rows]
+
+    def _groups(self, whole: Tensor) -> list[dist.ProcessGroup]:
+        axes = [axis for axis in range(self.mesh.ndim) if self.mesh.size(axis) > 1 and whole.numel()]
+        return [self.mesh.get_group(axis) for axis in axes]
+
+
+def _returnable(like: Tensor) -> Tensor:
+    """Host memory that goes back to the system when freed. From the heap, pieces would stay beside their shards."""
+    if like.nbytes < _OWN_MAPPING_BYTES:
+        return torch.empty(like.shape, dtype=like.dtype, device="cpu")
+    return torch.frombuffer(mmap.mmap(-1, like.nbytes, flags=mmap.MAP_PRIVATE), dtype=like.dtype).view(like.shape)
+
+
+def prepare_parameter(weight: Weight, dtype: torch.dtype) -> None:
+    """Make the parameter one that the engine can shard into real memory of `dtype`. Its values come later."""
+    old = weight.original
+    if not old.is_meta and old.dtype == dtype:
+        return
+    if isinstance(old, DTensor):
+        data = old.detach().to(dtype)
+    else:
+        data = torch.zeros((), dtype=dtype, device="cpu").expand(old.shape)
+    new = nn.Parameter(data, old.requires_grad)
+    vars(new).update(vars(old))
+    weight.put(new)
+    weight.original = new
+
+
+def fill_shard(weight: Weight) -> None:
+    """Give a parameter that has just been sharded its values."""
+    # A tied parameter is replaced first in the unit that owns it.
+    shard = next((held for held in map(weight.held, weight.places) if held is not weight.original), weight.original)
+    assert shard is not None
+    if weight.reader is not None:
+        weight.reader(local(shard), box_of(shard))
+    elif weight.piece is not None and weight.piece.numel():
+        local(shard).copy_(weight.piece)
+    weight.original, weight.piece, weight.reader = shard, None, None
+
+
+def fill_buffer(weight: Weight, device: torch.device) -> None:
+    buffer = weight.original
+    if isinstance(buffer, DTensor) or buffer.layout != torch.strided:
+        return weight.put(buffer.to(device))  # Each rank's is its own.
+    # A new tensor, since the old one may be a broadcast view, or shared with another model.
+    buffer = torch.empty(buffer.shape, dtype=buffer.dtype, device=device)
+    if weight.reader is not None:
+        weight.reader(buffer, Box.whole(buffer.shape))
+    elif weight.piece is not None:
+        buffer.copy_(weight.piece)
+    weight.put(buffer.requires_grad_(weight.original.requires_grad))
