@@ -1,0 +1,121 @@
+"""The norm of a sharded model's gradient, and clipping by it."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from shardwise._torch import foreach_norm, foreach_scale_
+from shardwise.fsdp import meet_ranks_of, reshard_all
+from shardwise.optim._shards import local, reduced, split_axes
+
+# A mesh (None for plain tensors), and the axes of it along which ranks hold different elements.
+_Split = tuple[DeviceMesh | None, tuple[int, ...]]
+
+
+@torch.no_grad()
+def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
+    """Scale the gradients of `model` in place, so that their norm is at most `max_norm`. Every rank must call it.
+
+    Returns the norm before clipping: that of the unsharded model, as a plain tensor that is equal on all ranks.
+    Sharded, replicated, tensor-parallel and plain parameters may be mixed, and each element counts once.
+    With `max_norm=float("inf")` it only measures. No value is read on the host, so a GPU does not stall.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be the module itself, not its parameters; got {type(model).__name__}")
+    max_norm, norm_type = float(max_norm), float(norm_type)
+    if not max_norm >= 0:
+        raise ValueError(f"max_norm must be 0 or more, got {max_norm}")
+    if not norm_type > 0:
+        raise ValueError(f"norm_type must be positive or inf, got {norm_type}")
+    meet_ranks_of(model, f"clip_grad_norm_(max_norm={max_norm}, norm_type={norm_type})")
+    reshard_all(model)
+
+    gradients = _local_gradients(model)
+    every_gradient = [gradient for group in gradients.values() for gradient in group]
+    norm = _total_norm(gradients, norm_type)
+    if max_norm != math.inf:
+        factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
+        for (device, _), alike in _by_device_and_dtype(every_gradient).items():
+            foreach_scale_(alike, factor.to(device))
+    wide = any(gradient.dtype in (torch.float64, torch.complex128) for gradient in every_gradient)
+    return norm if wide else norm.float()
+
+
+def _local_gradients(model: nn.Module) -> dict[_Split, list[torch.Tensor]]:
+    gradients: dict[_Split, list[torch.Tensor]] = {}
+    for parameter in model.parameters():
+        if parameter.grad is None and not parameter.requires_grad:
+            continue
+        # A group exists even if this rank has no gradient for it, so that all ranks run the same collectives.
+        split = (parameter.device_mesh, split_axes(parameter)) if isinstance(parameter, DTensor) else (None, ())
+        group = gradients.setdefault(split, [])
+        if parameter.grad is None:
+            continue
+        gradient = reduced(parameter.grad, parameter)
+        if gradient is not parameter.grad:
+            parameter.grad = gradient
+        if gradient.is_sparse:
+            parameter.grad = gradient = gradient.coalesce()
+            gradient = gradient.values()
+        gradient = local(gradient)
+        if gradient.numel():
+            group.append(gradient)
+    return gradients
+
+
+def _total_norm(gradients: dict[_Split, list[torch.Tensor]], order: float) -> torch.Tensor:
+    meshes = list(dict.fromkeys(mesh for mesh, _ in gradients if mesh is not None))
+    if meshes:
+        device = torch.device(meshes[0].device_type)
+    else:
+        device = next((group[0].device for group in gradients.values() if group), torch.device("cpu"))
+
+    parts = [torch.zeros(1, dtype=torch.float64, device=device)]
+    for (mesh, axes), group in gradients.items():
+        part = _local_part(group, order, device)
+        if mesh is not None:
+            for axis in axes:
+                part = _combine(_from_all(part, mesh, axis), order)
+        else:
+            # Nothing keeps plain gradients equal on all ranks, yet all must scale by one factor: the largest decides.
+            for other in meshes:
+                for axis in range(other.ndim):
+                    part = _combine(_from_all(part, other, axis), math.inf)
+        parts.append(part)
+    total = _combine(parts, order).reshape(())
+    return total if order == math.inf else total ** (1 / order)
+
+
+def _local_part(gradients: list[torch.Tensor], order: float, device: torch.device) -> torch.Tensor:
+    """The sum of each element's magnitude to the power `order`; for the inf norm, the largest magnitude."""
+    parts = [torch.zeros(1, dtype=torch.float64, device=device)]
+    for (_, dtype), alike in _by_device_and_dtype(gradients).items():
+        norms = torch.stack(foreach_norm(alike, order, torch.promote_types(dtype, torch.float32)))
+        norms = norms.to(device, torch.float64)
+        parts.append(norms if order == math.inf else norms**order)
+    return _combine(parts, order)
+
+
+def _combine(parts: list[torch.Tensor], order: float) -> torch.Tensor:
+    joined = torch.cat(parts)
+    return joined.amax(0, keepdim=True) if order == math.inf else joined.sum(0, keepdim=True)
+
+
+def _from_all(part: torch.Tensor, mesh: DeviceMesh, axis: int) -> list[torch.Tensor]:
+    # Not an all-reduce: a backend's MAX may drop one rank's NaN.
+    parts = [torch.empty_like(part) for _ in range(mesh.size(axis))]
+    dist.all_gather(parts, part, group=mesh.get_group(axis))
+    return parts
+
+
+def _by_device_and_dtype(tensors: Iterable[torch.Tensor]) -> dict[tuple[torch.device, torch.dtype], list[torch.Tensor]]:
+    groups = defaultdict(list)
+    for tensor in tensors:
+        groups[tensor.device, tensor.dtype].append(tensor)
+    return groups

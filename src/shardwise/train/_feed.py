@@ -1,0 +1,123 @@
+"""Deal training data out to ranks step by step, from a position that a checkpoint can hold."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import default_collate
+
+from shardwise.coordinator import meet
+from shardwise.train import _random_state
+from shardwise.train._random_state import RandomState
+from shardwise.world import World
+
+
+def check_positive(name: str, value: int | None) -> None:
+    if value is not None and (not isinstance(value, int) or value < 1):
+        raise ValueError(f"{name} must be a whole number, 1 or more; got {value!r}")
+
+
+@dataclass(frozen=True)
+class Batches:
+    """A data set, dealt out so that each step sees the same samples at any world size.
+
+    Every rank passes the same `dataset`: anything with `len` and `[index]`. Each step takes `batch_size` samples over
+    all ranks; the last of an epoch takes what is left. A rank runs its share in pieces of at most `micro_batch_size`,
+    each made into a batch by `collate_fn`. The order of an epoch depends on `seed` alone.
+    """
+
+    dataset: Any
+    batch_size: int
+    _: KW_ONLY
+    micro_batch_size: int | None = None
+    shuffle: bool = True
+    seed: int = 0
+    collate_fn: Callable[[list[Any]], Any] = default_collate
+
+    def __post_init__(self) -> None:
+        if not (hasattr(self.dataset, "__len__") and hasattr(self.dataset, "__getitem__")):
+            raise TypeError(
+                f"dataset must have a length and take an index, which {type(self.dataset).__name__} does not"
+            )
+        check_positive("batch_size", self.batch_size or 0)
+        check_positive("micro_batch_size", self.micro_batch_size)
+        if self.seed < 0:
+            raise ValueError(f"seed must be 0 or more, got {self.seed}")
+
+    def __len__(self) -> int:
+        """Steps per epoch."""
+        return -(-len(self.dataset) // self.batch_size)
+
+
+@dataclass
+class Position:
+    """How far training has read."""
+
+    epoch: int = 0
+    offset: int = 0  # samples of `Batches`; steps of any other iterable
+    order: str = ""  # what `offset` refers to
+    random_at_start: RandomState | None = None  # a shuffling DataLoader draws its order from this
+
+
+Data = Batches | Iterable[Any]
+
+
+def order_of(data: Data, accumulate: int, world: World) -> str:
+    """Words that are equal for two feeds only if an offset into one means the same in the other."""
+    if isinstance(data, Batches):
+        return f"{len(data.dataset)} samples " + (f"shuffled with seed {data.seed}" if data.shuffle else "in order")
+    return f"each rank's own batches, {accumulate} per step on {world.size} rank(s)"
+
+
+def rest_of_epoch(data: Data, accumulate: int, position: Position, world: World, skip: bool) -> Iterator[list[Any]]:
+    """This rank's micro-batches for each remaining step, equally many steps on all ranks. Advances `position`.
+
+    With `skip` false, an iterator that can be read only once is taken to stand at `position` already.
+    """
+    if isinstance(data, Batches):
+        return _deal(data, position, world)
+    return _read(_seek(data, accumulate, position, world.device, skip), accumulate, position)
+
+
+def _deal(data: Batches, position: Position, world: World) -> Iterator[list[Any]]:
+    size = len(data.dataset)
+    # A rank with other numbers would repeat or drop samples without a sign.
+    meet(f"reading {order_of(data, 1, world)} in batches of {data.batch_size}")
+    # Unlike NumPy's newer generators, RandomState promises the same order in every release.
+    seed = [*divmod(data.seed % 2**64, 2**32), position.epoch]
+    order = np.random.RandomState(seed).permutation(size) if data.shuffle else np.arange(size)
+    while position.offset < size:
+        step = order[position.offset : position.offset + data.batch_size]
+        mine = np.array_split(step, world.size)[world.rank].tolist()
+        piece = data.micro_batch_size or data.batch_size
+        pieces = [mine[start : start + piece] for start in range(0, len(mine), piece)]
+        batches = [data.collate_fn([data.dataset[index] for index in indices]) for indices in pieces]
+        position.offset += len(step)
+        yield batches
+
+
+def _seek(data: Iterable[Any], accumulate: int, position: Position, device: torch.device, skip: bool) -> Iterator[Any]:
+    for part in (data, *(getattr(data, name, None) for name in ("dataset", "sampler", "batch_sampler"))):
+        if part is not None and hasattr(part, "set_epoch"):
+            part.set_epoch(position.epoch)
+    now = _random_state.capture(device)
+    if not position.offset or position.random_at_start is None:
+        position.random_at_start = now
+        return iter(data)
+    if isinstance(data, Iterator) and not skip:
+        return data
+    _random_state.restore(position.random_at_start, device)
+    batches = iter(data)
+    for _ in itertools.islice(batches, position.offset * accumulate):
+        pass
+    _random_state.restore(now, device)
+    return batches
+
+
+def _read(batches: Iterator[Any], accumulate: int, position: Position) -> Iterator[list[Any]]:
+    while any(meet("reading the next batch", bool(step := list(itertools.islice(batches, accumulate))))):
+        position.offset += 1
+        yield step

@@ -1,0 +1,70 @@
+"""Turn the Trainer's arguments into a sharded model and its optimizer."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from shardwise.errors import UsageError
+from shardwise.fsdp import FSDPModule, ReplicateModule, reshard_all
+from shardwise.wrap import shard
+
+OptimizerSource = Optimizer | Callable[[list[nn.Parameter]], Optimizer] | None
+
+
+def sharded(model: nn.Module, optimizer: OptimizerSource, shard_options: dict[str, Any]) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    if not any(isinstance(module, FSDPModule | ReplicateModule) for module in model.modules()):
+        if isinstance(optimizer, Optimizer):
+            raise ValueError(
+                "optimizer was built on parameters that sharding will replace. Pass a function that builds it, such as "
+                "optimizer=lambda parameters: torch.optim.AdamW(parameters, lr=1e-3), or shard the model first."
+            )
+        return shard(model, **shard_options)
+    if shard_options:
+        raise ValueError(f"the model is sharded already, so {', '.join(shard_options)} cannot apply")
+    reshard_all(model)
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad and not isinstance(parameter, DTensor):
+            raise UsageError(
+                f"{name} lies in no unit, so each rank would train its own copy. "
+                "Call fully_shard or replicate on the root module too, or freeze the parameter."
+            )
+    return model
+
+
+def build_optimizer(model: nn.Module, source: OptimizerSource) -> Optimizer:
+    if isinstance(source, Optimizer):
+        return source
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if source is None:
+        return torch.optim.AdamW(parameters, fused=all(parameter.is_floating_point() for parameter in parameters))
+    optimizer = source(parameters)
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"optimizer must return a torch.optim.Optimizer, got {type(optimizer).__name__}")
+    return optimizer
+
+
+def is_replicated(model: nn.Module) -> bool:
+    """Whether every rank holds every gradient whole anyway, so that putting off reduces costs no memory."""
+    return all(
+        placement.is_replicate()
+        for parameter in model.parameters()
+        if isinstance(parameter, DTensor)
+        for placement in parameter.placements
+    )
+
+
+def local_tensors(model: nn.Module, pick: Callable[[nn.Parameter], torch.Tensor | None]) -> dict[str, torch.Tensor]:
+    reshard_all(model)
+    picked = ((name, pick(parameter)) for name, parameter in model.named_parameters())
+    with torch.no_grad():
+        return {
+            name: (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+            for name, tensor in picked
+            if tensor is not None
+        }

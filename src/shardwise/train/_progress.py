@@ -1,0 +1,96 @@
+"""What a resumed run needs beside weights and optimizer: step, schedule, data position and random state."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from torch.optim.lr_scheduler import LRScheduler
+
+from shardwise.errors import CheckpointError, DataError
+from shardwise.train import _random_state
+from shardwise.train._feed import Batches, Data, Position, order_of, rest_of_epoch
+from shardwise.train._random_state import RandomState
+from shardwise.world import World
+
+
+class Progress:
+    def __init__(self, world: World, scheduler: LRScheduler | None) -> None:
+        self._world = world
+        self._scheduler = scheduler
+        self.steps = 0
+        self.position = Position()
+        # Held from a resume until training goes on: the script may still draw numbers, to build its data.
+        self._resumed_random: RandomState | None = None
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "steps": self.steps,
+            "scheduler": self._scheduler.state_dict() if self._scheduler else None,
+            "position": dict(vars(self.position)),
+            "random": self._resumed_random or _random_state.capture(self._world.device),
+            "rank": self._world.rank,
+        }
+
+    def resume(self, state: Any) -> None:
+        if not isinstance(state, dict) or not {"steps", "scheduler", "position", "random", "rank"} <= state.keys():
+            raise CheckpointError(
+                "The newest checkpoint in checkpoint_dir was not saved by a Trainer. Use another folder."
+            )
+        if (state["scheduler"] is None) != (self._scheduler is None):
+            had = "no" if state["scheduler"] is None else "an"
+            raise CheckpointError(
+                f"The run in checkpoint_dir had {had} lr_schedule. Do the same, or use another folder."
+            )
+        if self._scheduler:
+            self._scheduler.load_state_dict(state["scheduler"])
+        self.steps = state["steps"]
+        self.position = Position(**state["position"])
+        # At another world size every rank is handed rank 0's state, and must not repeat its dropout.
+        mine = state["rank"] == self._world.rank
+        self._resumed_random = state["random"] if mine else _random_state.capture(self._world.device)
+
+    def take_up_random_state(self) -> None:
+        if self._resumed_random is not None:
+            _random_state.restore(self._resumed_random, self._world.device)
+            self._resumed_random = None
+
+    @contextlib.contextmanager
+    def random_state_kept(self) -> Iterator[None]:
+        """So that how often a run evaluates does not change how it trains."""
+        before = _random_state.capture(self._world.device)
+        try:
+            yield
+        finally:
+            _random_state.restore(before, self._world.device)
+
+    def read(self, data: Data, accumulate: int, steps: int | None, epochs: int | None) -> Iterator[list[Any]]:
+        """Each step's micro-batches, from the present position until `steps` or `epochs` are done."""
+        if isinstance(data, Batches) and accumulate != 1:
+            raise ValueError("accumulate does not apply to Batches: set its batch_size and micro_batch_size")
+        order = order_of(data, accumulate, self._world)
+        while self.steps < (steps or math.inf) and self.position.epoch < (epochs or math.inf):
+            resumed = self._resumed_random is not None
+            if self.position.offset and order != self.position.order:
+                if resumed:
+                    raise DataError(
+                        f"The checkpoint stopped partway through {self.position.order}, but fit was given {order}, so "
+                        "samples would be skipped or repeated. Resume with the same data; shardwise.Batches does so at "
+                        "any world size."
+                    )
+                self.position = Position(self.position.epoch)
+            self.take_up_random_state()
+            reading = self.position = dataclasses.replace(self.position, order=order)
+            for micro_batches in rest_of_epoch(data, accumulate, reading, self._world, skip=resumed):
+                if isinstance(data, Batches) and reading.offset == len(data.dataset):
+                    self.position = Position(reading.epoch + 1)
+                yield micro_batches
+                if self.steps >= (steps or math.inf):
+                    return
+            if not reading.offset:
+                raise DataError(
+                    f"The training data gave no batch on any rank in epoch {reading.epoch + 1}. "
+                    "It is empty, or an iterator that has been used up."
+                )
+            self.position = Position(reading.epoch + 1)

@@ -1,0 +1,32 @@
+"""Do slow work on rank 0 alone, without the others running into the time limit."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from typing import Any
+
+from shardwise.coordinator import meet, time_limit
+from shardwise.errors import DataError
+
+
+def on_first_rank(what: str, rank: int, work: Callable[[], Any]) -> Any:
+    """Every rank gets the JSON-able result of `work`, or its DataError."""
+    outcome: Future[dict[str, Any]] = Future()
+
+    def attempt() -> None:
+        try:
+            outcome.set_result({"result": work()})
+        except (DataError, OSError) as error:
+            outcome.set_result({"error": str(error)})
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    if rank == 0:
+        # A daemon, so that Ctrl-C need not wait for it. The main thread stays free to meet the other ranks.
+        threading.Thread(target=attempt, daemon=True).start()
+    while True:
+        ended = rank == 0 and wait([outcome], timeout=min(1, time_limit() / 4)).done
+        if news := meet(what, outcome.result() if ended else None)[0]:
+            if "error" in news:
+                raise DataError(news["error"])
+            return news["result"]

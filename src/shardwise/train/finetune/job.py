@@ -1,0 +1,159 @@
+"""One fine-tuning job from start, or resume, to export."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import torch
+
+from shardwise.checkpoint import export
+from shardwise.fsdp import stats
+from shardwise.train._feed import Batches
+from shardwise.train._trainer import StepResult, Trainer
+from shardwise.train.finetune import plot
+from shardwise.train.finetune.first_rank import on_first_rank
+from shardwise.train.finetune.logs import HELD_OUT, TRAINING, Line, Logs
+from shardwise.train.finetune.model import build_optimizer, build_schedule, count_targets, load_model, next_token_loss
+from shardwise.train.finetune.out_folder import OutFolder
+from shardwise.train.finetune.packing import Sequences
+from shardwise.train.finetune.prepare import Preparation
+from shardwise.train.finetune.settings import Settings
+from shardwise.world import init
+
+
+class Display(Protocol):
+    """Called on rank 0 only."""
+
+    def note(self, text: str) -> None: ...
+
+    def step(self, line: Line, total_steps: int) -> None: ...
+
+
+def finetune(settings: Settings, display: Display) -> None:
+    """Every rank calls it."""
+    world = init()
+    with contextlib.ExitStack() as stack:
+        preparation = Preparation(settings, stack, display.note)
+        on_first_rank("reading the data", world.rank, preparation.run)
+        job = _Job(settings, display if world.rank == 0 else None)
+        with job.trainer, job.logging():
+            job.train()
+        job.export(preparation.tokenizer)
+
+
+class _Job:
+    def __init__(self, settings: Settings, display: Display | None) -> None:
+        self._settings = settings
+        self._display = display
+        self._world = init()
+        self._out = OutFolder(settings.out)
+        self._logs: Logs | None = None
+        self._batches = self._packed("data", shuffle=True)
+        self._total_steps = settings.total_steps(len(self._batches.dataset))
+
+        torch.manual_seed(settings.seed)
+        model = load_model(settings, self._world.size)
+        torch.manual_seed(settings.seed + self._world.rank)  # Or every rank would drop out the same units.
+        self.trainer = Trainer(
+            model,
+            next_token_loss(model),
+            optimizer=functools.partial(build_optimizer, model, settings),
+            lr_schedule=functools.partial(build_schedule, settings, self._total_steps),
+            count_fn=count_targets,
+            max_grad_norm=settings.max_grad_norm or None,
+            on_non_finite="skip" if settings.on_non_finite == "skip" else "raise",
+            step_in_backward=settings.step_in_backward,
+            checkpoint_dir=self._out.checkpoints,
+            save_every=settings.save_every or None,
+            keep_last=settings.keep_last,
+        )
+        self._first_step = self.trainer.steps_done + 1
+
+    @contextlib.contextmanager
+    def logging(self) -> Iterator[None]:
+        if self._world.rank != 0:
+            yield
+            return
+        self._logs = Logs(self._out.path, self.trainer.steps_done, self._settings.tensorboard)
+        try:
+            yield
+        finally:
+            # A run that was stopped, or that diverged, is the one most worth a look.
+            self._logs.close()
+            plot.draw(self._out.path)
+
+    def train(self) -> None:
+        done, parameters = self.trainer.steps_done, list(self.trainer.model.parameters())
+        trained = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
+        self._note(f"{self._settings.model}: {sum(p.numel() for p in parameters):,} parameters, {trained:,} trained")
+        if done >= self._total_steps:
+            self._note(f"All {done} steps are done already.")
+            return
+        if done:
+            self._note(f"Resuming after step {done} of {self._total_steps}.")
+        else:
+            self._evaluate()
+        self.trainer.fit(self._batches, steps=self._total_steps, on_step=self._after_step)
+
+    def export(self, tokenizer: Any) -> None:
+        """`model` always loads in plain transformers; with LoRA, `adapter` loads in peft."""
+        lora = bool(self._settings.lora_rank)
+        for name in ("adapter", "model") if lora else ("model",):
+            on_first_rank(f"clearing {name}", self._world.rank, functools.partial(self._out.clear_staging, name))
+            export(self._out.staging(name), self.trainer.model, merge=lora and name == "model")
+            on_first_rank(f"publishing {name}", self._world.rank, functools.partial(self._publish, name, tokenizer))
+            self._note(f"Exported {self._out.path / name}")
+
+    def _publish(self, name: str, tokenizer: Any) -> None:
+        tokenizer.save_pretrained(self._out.staging(name))
+        self._out.publish(name)
+
+    def _packed(self, name: str, shuffle: bool) -> Batches:
+        settings = self._settings
+        sequences = Sequences(self._out.tokens(name), settings.seq_len)
+        return Batches(
+            sequences,
+            settings.batch_size,
+            micro_batch_size=settings.micro_batch_size,
+            shuffle=shuffle,
+            seed=settings.seed,
+        )
+
+    def _after_step(self, result: StepResult) -> None:
+        if result.step == self._first_step:  # A transport is chosen at the first pass.
+            transports = ", ".join(sorted({unit.transport for unit in stats(self.trainer.model).values()}))
+            world = self._world
+            self._note(
+                f"{world.size} rank(s) on {world.device.type}, {self._settings.strategy}, transport: {transports}"
+            )
+        line = {
+            "step": result.step,
+            "loss": result.loss,
+            "grad_norm": result.grad_norm,
+            "lr": result.lr,
+            "tokens_per_s": result.count / result.seconds,
+            "tokens": int(result.count),
+        }
+        if self._logs and self._display:
+            self._logs.write(TRAINING, line)
+            self._display.step(line, self._total_steps)
+        if result.skipped:
+            self._note(f"Step {result.step} was skipped: its loss or gradient is not finite.")
+        every = self._settings.eval_every
+        if result.step == self._total_steps or (every and result.step % every == 0):
+            self._evaluate()
+
+    def _evaluate(self) -> None:
+        if self._settings.eval_data:
+            step, loss = (
+                self.trainer.steps_done,
+                self.trainer.evaluate(self._packed("eval_data", shuffle=False))["loss"],
+            )
+            if self._logs:
+                self._logs.write(HELD_OUT, {"step": step, "loss": loss})
+            self._note(f"Held-out loss {f'after step {step}' if step else 'before training'}: {loss:.4f}")
+
+    def _note(self, text: str) -> None:
+        if self._display:
+            self._display.note(text)

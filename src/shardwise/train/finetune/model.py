@@ -1,0 +1,103 @@
+"""The language model of a job, with its loss, optimizer and learning-rate schedule."""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy
+from torch.optim.lr_scheduler import LambdaLR
+
+from shardwise.errors import DataError
+from shardwise.fsdp import FSDPModule, ReplicateModule
+from shardwise.optim import Muon
+from shardwise.train.finetune.examples import IGNORED
+from shardwise.train.finetune.settings import Settings
+from shardwise.wrap import from_pretrained
+
+Batch = dict[str, torch.Tensor]
+
+
+def load_model(settings: Settings, world_size: int) -> Any:
+    if settings.shard_size and world_size % settings.shard_size:
+        raise DataError(f"--shard-size {settings.shard_size} must divide the {world_size} rank(s) of the job.")
+    bf16 = settings.precision == "bf16"
+    model = from_pretrained(
+        settings.model,
+        model_kwargs={"dtype": torch.bfloat16 if bf16 and settings.lora_rank else torch.float32},
+        adapt=functools.partial(_with_lora, rank=settings.lora_rank) if settings.lora_rank else None,
+        strategy=settings.strategy,
+        shard_size=settings.shard_size,
+        precision="bf16" if bf16 else None,
+        checkpoint_activations=settings.checkpoint_activations,
+        offload=settings.offload,
+    )
+    if settings.compile:
+        for module in model.modules():
+            if isinstance(module, FSDPModule | ReplicateModule) and module is not model:
+                module.compile()
+    return model
+
+
+def _with_lora(model: nn.Module, rank: int) -> nn.Module:
+    import peft
+    from transformers.pytorch_utils import Conv1D
+
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=rank,
+        lora_alpha=2 * rank,
+        target_modules="all-linear",
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+    )
+    return peft.get_peft_model(model, config)  # type: ignore[arg-type]
+
+
+def count_targets(batch: Batch) -> int:
+    return int((batch["targets"] != IGNORED).sum())
+
+
+def next_token_loss(model: Any) -> Callable[[Any, Batch], torch.Tensor]:
+    base = model.get_base_model() if hasattr(model, "peft_config") else model
+    accepted = inspect.signature(base.forward).parameters
+    names = ["input_ids", *(["position_ids"] if "position_ids" in accepted else [])]
+
+    def loss(model: Any, batch: Batch) -> torch.Tensor:
+        logits = model(**{name: batch[name] for name in names}, use_cache=False).logits
+        return cross_entropy(logits.flatten(0, 1).float(), batch["targets"].flatten(), ignore_index=IGNORED)
+
+    return loss
+
+
+def build_optimizer(model: Any, settings: Settings, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+    lookups = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+    tables = {
+        parameter
+        for module in filter(None, [*lookups, model.get_output_embeddings()])
+        for parameter in module.parameters()
+    }
+    groups: list[dict[str, Any]] = [
+        {"params": [p for p in parameters if p.ndim > 1 and p not in tables]},
+        {"params": [p for p in parameters if p.ndim > 1 and p in tables], "orthogonalize": False},
+        {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0},
+    ]
+    groups = [group for group in groups if group["params"]]
+    if settings.optimizer == "muon":
+        return Muon(groups, settings.lr, settings.weight_decay, adjust_lr_fn="match_rms_adamw")
+    if settings.optimizer == "sgd":
+        return torch.optim.SGD(groups, settings.lr, weight_decay=settings.weight_decay)
+    return torch.optim.AdamW(groups, settings.lr, weight_decay=settings.weight_decay, fused=True)
+
+
+def build_schedule(settings: Settings, total_steps: int, optimizer: torch.optim.Optimizer) -> LambdaLR:
+    def factor(steps_done: int) -> float:
+        if steps_done < settings.warmup_steps:
+            return (steps_done + 1) / settings.warmup_steps
+        progress = (steps_done - settings.warmup_steps) / max(total_steps - settings.warmup_steps, 1)
+        decays = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+        return decays[settings.lr_schedule]
+
+    return LambdaLR(optimizer, factor)

@@ -1,0 +1,156 @@
+"""The settings of a fine-tuning job: one table that gives the flags, the config file's keys and their checks."""
+
+# ruff: noqa: RUF009 (`_setting` returns a dataclass field)
+
+import codecs
+import dataclasses
+import difflib
+import math
+import sys
+from collections.abc import Mapping
+from dataclasses import MISSING, dataclass
+from pathlib import Path
+from typing import Any, get_args
+
+from shardwise.errors import DataError
+from shardwise.train.finetune.text_files import read_lines
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+
+def _setting(default: Any, about: str, *, least: float = 0, choices: tuple[str, ...] = (), fixed: bool = False) -> Any:
+    """`fixed` settings shape the losses, so a resumed run must keep them."""
+    return dataclasses.field(
+        default=default, metadata={"about": about, "least": least, "choices": choices, "fixed": fixed}
+    )
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: str = _setting(MISSING, "A Hugging Face model id, or a folder with a causal language model.")
+    data: Path = _setting(MISSING, "Training data: .txt, .jsonl, .csv, .tsv or .parquet.")
+    out: Path = _setting(MISSING, "Folder for the results. Running the same command again resumes there.")
+    world_size: int | None = _setting(None, "Local ranks to start. Default: one per GPU, or one.", least=1)
+    steps: int | None = _setting(None, "Optimizer steps in all. With --epochs too, whichever ends first.", least=1)
+    epochs: int | None = _setting(None, "Passes over the data. Default: 1, unless --steps is given.", least=1)
+    batch_size: int = _setting(8, "Sequences per optimizer step, over all ranks.", least=1, fixed=True)
+    micro_batch_size: int | None = _setting(None, "Most sequences that a rank runs at once.", least=1)
+    seq_len: int = _setting(256, "Tokens per sequence.", least=1, fixed=True)
+    lr: float = _setting(1e-4, "Learning rate, after warm-up.", fixed=True)
+    lr_schedule: str = _setting(
+        "constant", "Decay after warm-up.", choices=("constant", "linear", "cosine"), fixed=True
+    )
+    warmup_steps: int = _setting(0, "Steps over which the learning rate rises.", fixed=True)
+    optimizer: str = _setting("adamw", "The optimizer.", choices=("adamw", "muon", "sgd"), fixed=True)
+    weight_decay: float = _setting(0.0, "Weight decay, for all but biases and norms.", fixed=True)
+    max_grad_norm: float = _setting(1.0, "Clip the gradient to this norm; 0 does not clip.", fixed=True)
+    on_non_finite: str = _setting("raise", "What a NaN or infinite step does.", choices=("raise", "skip"))
+    seed: int = _setting(0, "Seeds the data order, dropout and LoRA's starting weights.", fixed=True)
+    lora_rank: int | None = _setting(
+        None, "Train LoRA adapters of this rank, not the whole model.", least=1, fixed=True
+    )
+    strategy: str = _setting(
+        "full_shard", "What is sharded.", choices=("full_shard", "shard_grad_op", "no_shard", "hybrid_shard")
+    )
+    shard_size: int | None = _setting(None, "Ranks per shard group, for hybrid_shard.", least=1)
+    precision: str = _setting("fp32", "Compute type; trained weights stay fp32.", choices=("fp32", "bf16"), fixed=True)
+    checkpoint_activations: bool = _setting(False, "Recompute activations in backward, to save memory.")
+    offload: bool = _setting(False, "Keep shards and optimizer state in CPU memory.")
+    step_in_backward: bool = _setting(False, "Update each unit as its gradient arrives. Needs --max-grad-norm 0.")
+    compile: bool = _setting(False, "Compile each block with torch.compile.")
+    text_column: str | None = _setting(None, "The column that holds the text, if it is not called text.")
+    encoding: str | None = _setting(None, "Encoding of the data files, if it is not UTF-8 or UTF-16.")
+    eval_data: Path | None = _setting(None, "Held-out data, whose loss is measured before and after training.")
+    eval_every: int | None = _setting(None, "Also measure the held-out loss every so many steps.", least=1)
+    save_every: int = _setting(100, "Steps between checkpoints; 0 saves only at the end and when stopped.")
+    keep_last: int = _setting(2, "Checkpoints to keep.", least=1)
+    tensorboard: bool = _setting(False, "Also log to OUT/tensorboard.")
+
+    def __post_init__(self) -> None:
+        if self.step_in_backward and self.max_grad_norm:
+            raise DataError("--step-in-backward cannot clip, which needs all gradients at once. Add --max-grad-norm 0.")
+        if self.step_in_backward and self.optimizer == "muon":
+            raise DataError("--step-in-backward cannot go with --optimizer muon.")
+        if self.shard_size and self.strategy != "hybrid_shard":
+            raise DataError("--shard-size needs --strategy hybrid_shard.")
+        if self.eval_every and not self.eval_data:
+            raise DataError("--eval-every needs --eval-data.")
+        if self.seed >= 2**63:
+            raise DataError(f"--seed must be below 2**63, not {self.seed}.")
+        try:
+            "".encode(self.encoding or "utf-8")
+            codecs.lookup(self.encoding or "utf-8")
+        except LookupError as error:
+            raise DataError(f"--encoding {self.encoding!r} is not a known text encoding.") from error
+
+    def fixed(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name, field in FIELDS.items() if field.metadata["fixed"]}
+
+    def total_steps(self, sequences: int) -> int:
+        by_epochs = (self.epochs or 1) * -(-sequences // self.batch_size)
+        return min(self.steps or by_epochs, by_epochs) if self.epochs or not self.steps else self.steps
+
+
+FIELDS = {field.name: field for field in dataclasses.fields(Settings)}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def type_of(name: str) -> Any:
+    return next(iter(get_args(FIELDS[name].type)), FIELDS[name].type)
+
+
+def read_settings(flags: Mapping[str, Any], config: Path | None = None) -> Settings:
+    """A flag that is not None overrides the config file."""
+    values = _read_config(config) if config else {}
+    values |= {name: _checked(name, value, flag(name)) for name, value in flags.items() if value is not None}
+    if missing := [flag(name) for name, field in FIELDS.items() if field.default is MISSING and name not in values]:
+        raise DataError(f"{', '.join(missing)} must be given, as a flag or in the --config file.")
+    return Settings(**values)
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    try:
+        table = tomllib.loads("".join(read_lines(path)))
+    except tomllib.TOMLDecodeError as error:
+        raise DataError(
+            f"{path}: is not valid TOML: {error}. Text needs quotes, and a Windows path 'single' ones."
+        ) from error
+    values: dict[str, Any] = {}
+    for key, value in table.items():
+        name = key.strip().lstrip("-").lower().replace("-", "_")
+        if isinstance(value, dict):
+            raise DataError(f"{path}: has a table [{key}], but settings go at the top level.")
+        if name not in FIELDS:
+            close = difflib.get_close_matches(name, FIELDS, n=1)
+            hint = f"Did you mean {close[0]!r}?" if close else "The keys are the flags of shardwise train --help."
+            raise DataError(f"{path}: {key!r} is not a setting. {hint}")
+        if name in values:
+            raise DataError(f"{path}: sets {name} twice.")
+        values[name] = _checked(name, value, f"{path}: {key}")
+    return values
+
+
+def _checked(name: str, value: Any, where: str) -> Any:
+    kind, least, choices = type_of(name), FIELDS[name].metadata["least"], FIELDS[name].metadata["choices"]
+    if kind is bool:
+        if not isinstance(value, bool):
+            raise DataError(f"{where} must be true or false, without quotes, not {value!r}.")
+        return value
+    if kind in (int, float):
+        if type(value) not in (int, float) or not least <= value < math.inf or (kind is int and value % 1):
+            wanted = "a whole number" if kind is int else "a number"
+            raise DataError(f"{where} must be {wanted}, {least} or more, not {value!r}.")
+        return kind(value)
+    if not isinstance(value, str | Path) or not str(value).strip():
+        raise DataError(f"{where} must be text that is not empty, not {value!r}.")
+    if choices:
+        if (choice := str(value).strip().lower().replace("-", "_")) not in choices:
+            raise DataError(f"{where} must be one of {', '.join(choices)}, not {value!r}.")
+        return choice
+    return Path(value).expanduser() if kind is Path else value
