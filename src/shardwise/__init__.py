@@ -2,6 +2,7 @@
 
 from shardwise import optim, testing
 from shardwise.buffer import DBuffer
+from shardwise.checkpoint import export, full_state_dict, load, save
 from shardwise.errors import (
     CheckpointError,
     DataError,
@@ -30,6 +31,7 @@ from shardwise.fsdp import (
 from shardwise.optim import clip_grad_norm_
 from shardwise.train import Batches, NonFiniteError, StepResult, Trainer
 from shardwise.world import World, init
+from shardwise.wrap import from_pretrained, shard
 
 __all__ = [
     "Batches",
@@ -53,13 +55,19 @@ __all__ = [
     "WaitTimeoutError",
     "World",
     "clip_grad_norm_",
+    "export",
+    "from_pretrained",
+    "full_state_dict",
     "fully_shard",
     "gathered",
     "init",
+    "load",
     "no_sync",
     "optim",
     "register_fsdp_forward_method",
     "replicate",
+    "save",
+    "shard",
     "share_comm_ctx",
     "stats",
     "testing",

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from shardwise.checkpoint.names import original_class, original_name
 
@@ -111,8 +111,8 @@ def conversion_groups(model: Any, names: Iterable[str]) -> list[list[str]]:
     return list(groups.values())
 
 
-def in_published_layout(model: nn.Module | Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def in_published_layout(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Undo what transformers renames and fuses on loading, as its `save_pretrained` does."""
     from transformers.core_model_loading import revert_weight_conversion
 
-    return revert_weight_conversion(model, tensors)  # type: ignore[arg-type]
+    return dict(revert_weight_conversion(model, tensors))

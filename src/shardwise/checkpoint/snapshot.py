@@ -78,7 +78,7 @@ class Snapshot:
         if key in self.share.values or key in self._tensors:
             raise ValueError(f"two things would be saved under the key {key!r}. Give them other names.")
         encoded = encode(value, tuple(part for part in location if part != ""), self._keep)
-        if encoded != {"tensor": key}:
+        if location[0] != "model" or encoded != {"tensor": key}:
             self.share.values[key] = encoded
 
     def _keep(self, location: Location, tensor: Tensor) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardwise.checkpoint.manifest import key_of
@@ -21,7 +21,7 @@ class Subjects:
     models: dict[str, nn.Module]
     states: dict[str, dict[str, Any]]
     optimizers: dict[str, Optimizer]
-    groups: dict[str, list[dict[str, nn.Parameter]]]  # each optimizer's parameter groups, by name
+    groups: dict[str, list[dict[str, Tensor]]]  # each optimizer's parameter groups, by name
 
     @staticmethod
     def of(model: Models, optimizer: Optimizers) -> "Subjects":
@@ -56,7 +56,7 @@ def _labelled(argument: str, given: Any, cls: type) -> dict[str, Any]:
     return dict(given)
 
 
-def _named_groups(label: str, optimizer: Optimizer, names: dict[int, str]) -> list[dict[str, nn.Parameter]]:
+def _named_groups(label: str, optimizer: Optimizer, names: dict[int, str]) -> list[dict[str, Tensor]]:
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             if id(parameter) not in names:

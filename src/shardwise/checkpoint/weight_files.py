@@ -77,9 +77,11 @@ class WeightFiles:
         shutil.rmtree(self.staging, ignore_errors=True)
 
     def _write_held(self) -> None:
+        path = self.staging / str(len(self._written) + 1)
         try:
-            save_file(self._held, self.staging / str(len(self._written) + 1), metadata={"format": "pt"})
+            save_file(self._held, path, metadata={"format": "pt"})
         except (SafetensorError, KeyError) as error:  # KeyError: a dtype that the format lacks.
             raise CheckpointError(f"cannot write the weights in {self._folder}: {error}") from error
+        sync(path)  # Now, or the other ranks would wait for all the files at once.
         self._written.append(list(self._held))
         self._held = {}

@@ -107,7 +107,7 @@ def _transformers_init(owner: Any, module: nn.Module) -> None:
 
 def _reset_lora(model: nn.Module, layer: Any) -> None:
     """An adapter must start as no change at all, which its inner layers' own initialisers do not know."""
-    configs = next((vars(m)["peft_config"] for m in model.modules() if "peft_config" in vars(m)), {})
+    configs: dict[str, Any] = next((vars(m)["peft_config"] for m in model.modules() if "peft_config" in vars(m)), {})
     for adapter in layer.r:
         layer.reset_lora_parameters(adapter, configs[adapter].init_lora_weights if adapter in configs else True)
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.nn.utils.rnn import PackedSequence
 
+from shardwise.checkpoint.hub_format import is_instance
 from shardwise.fsdp import MixedPrecisionPolicy
 
 BF16 = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32, cast_forward_inputs=False)
@@ -33,12 +34,8 @@ def cast_inputs_where_needed(model: nn.Module) -> None:
     """Call after sharding, so that these hooks run once the weights are gathered."""
     model.register_forward_pre_hook(_cast_first_argument, with_kwargs=True)
     for module in model.modules():
-        if isinstance(module, _STRICT_LAYERS) or _is_transformers_conv1d(module):
+        if isinstance(module, _STRICT_LAYERS) or is_instance(module, "transformers.pytorch_utils", "Conv1D"):
             module.register_forward_pre_hook(_cast_to_weights, with_kwargs=True)
-
-
-def _is_transformers_conv1d(module: nn.Module) -> bool:
-    return type(module).__name__.removeprefix("FSDP") == "Conv1D"
 
 
 def _cast_first_argument(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -39,7 +39,7 @@ def _checkpointed(forward: Callable[..., Any], stateful: list[nn.Module], /, *ar
             stacklevel=2,
         )
         return forward(*args, **kwargs)
-    options = {"context_fn": lambda: (nullcontext(), _ScratchBuffers(stateful))} if stateful else {}
+    options: dict[str, Any] = {"context_fn": lambda: (nullcontext(), _ScratchBuffers(stateful))} if stateful else {}
     names = list(kwargs)
 
     # Keyword tensors go in by position: `checkpoint` looks only there for the device whose random state it restores.

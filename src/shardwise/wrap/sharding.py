@@ -3,11 +3,14 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
+from shardwise._torch import is_wrapper_subclass
+from shardwise.checkpoint.boxes import local
 from shardwise.checkpoint.names import listed, unwrap
 from shardwise.checkpoint.together import digest, together
 from shardwise.coordinator import meet
@@ -83,7 +86,8 @@ def shard_with(model: nn.Module, options: Options, readers: dict[int, Reader]) -
     sent = _agree(options, units, weights)
     mesh = options.build_mesh(world)
     with together(_WHAT):
-        options.make_unit(nn.Identity(), mesh, is_root=True)  # The engine judges its own arguments, on a spare module.
+        # The engine judges its own arguments, on a spare module.
+        options.make_unit(nn.PReLU(device="meta"), mesh, is_root=True)
     pieces = Pieces(mesh, is_sharded=options.strategy != "no_shard")
     for index, weight in enumerate(weights):
         if id(weight.original) in readers:
@@ -108,7 +112,18 @@ def _checked(model: nn.Module) -> nn.Module:
         raise ValueError(f"model is already sharded, at {listed(sharded, 3)}. Call shard() once, or use fully_shard().")
     if lazy := [name for name, p in (*model.named_parameters(), *model.named_buffers()) if nn.parameter.is_lazy(p)]:
         raise ValueError(f"model has lazy parameters with no shape yet: {listed(lazy)}. Run one forward first.")
+    if odd := [name for name, parameter in model.named_parameters() if not _is_dense(parameter)]:
+        raise TypeError(
+            f"model has parameters that are not ordinary dense tensors: {listed(odd)}. "
+            "Use fully_shard(), and list them in ignored_params."
+        )
     return model
+
+
+def _is_dense(parameter: Tensor) -> bool:
+    data = local(parameter)
+    special = is_wrapper_subclass(data) or hasattr(parameter, "fsdp_pre_all_gather") or data.is_quantized
+    return data.layout == torch.strided and not (special or data.is_nested)
 
 
 def _agree(options: Options, units: dict[str, nn.Module], weights: list[Weight]) -> set[int]:

@@ -120,17 +120,22 @@ def _returnable(like: Tensor) -> Tensor:
 
 def prepare_parameter(weight: Weight, dtype: torch.dtype) -> None:
     """Make the parameter one that the engine can shard into real memory of `dtype`. Its values come later."""
+    # The same object where possible: the engine knows an optimizer that was built too early by its parameters.
     old = weight.original
-    if not old.is_meta and old.dtype == dtype:
-        return
     if isinstance(old, DTensor):
-        data = old.detach().to(dtype)
-    else:
-        data = torch.zeros((), dtype=dtype, device="cpu").expand(old.shape)
-    new = nn.Parameter(data, old.requires_grad)
-    vars(new).update(vars(old))
-    weight.put(new)
-    weight.original = new
+        if old.dtype != dtype:
+            weight.original = nn.Parameter(old.detach().to(dtype), old.requires_grad)
+    elif old.is_meta:
+        blank = torch.full((), torch.nan if dtype.is_floating_point else 0, dtype=dtype, device="cpu")
+        new = nn.Parameter(blank.expand(old.shape), old.requires_grad)
+        vars(new).update(vars(old))
+        try:
+            torch.utils.swap_tensors(old, new)
+        except RuntimeError:  # Something holds a weak reference to it, as recurrent layers do.
+            weight.original = new
+    elif old.dtype != dtype:
+        old.grad, old.data = None, old.data.to(dtype)
+    weight.put(weight.original)
 
 
 def fill_shard(weight: Weight) -> None:
