@@ -1,0 +1,268 @@
+"""`shardwise train` on a tiny language model."""
+
+import json
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+import transformers
+from support.command_line import COMMAND, shardwise, shardwise_here
+from support.tiny_lm import save_tiny_lm
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.testing import assert_close
+from torch.utils.data import default_collate
+
+from shardwise import DataError
+from shardwise.train.finetune.job import finetune
+from shardwise.train.finetune.logs import read_log
+from shardwise.train.finetune.out_folder import OutFolder
+from shardwise.train.finetune.packing import Sequences
+from shardwise.train.finetune.settings import flag, read_settings
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture(scope="module")
+def inputs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("inputs")
+    lines = [json.dumps({"text": f"{number} squared is {number**2}."}) + "\n" for number in range(12)]
+    (folder / "data.jsonl").write_text("".join(lines))
+    return {"model": str(save_tiny_lm(folder / "model")), "data": folder / "data.jsonl"}
+
+
+@pytest.fixture
+def flags(inputs, tmp_path):
+    return {**inputs, "out": tmp_path / "out", "steps": 6, "batch_size": 5, "seq_len": 16, "lr": 0.01, "seed": 1}
+
+
+class Notes(list):
+    note = list.append
+
+    def step(self, line, total_steps):
+        self.append(f"step {line['step']}/{total_steps}")
+
+
+def run(flags, **changes):
+    finetune(read_settings(flags | changes), notes := Notes())
+    return notes
+
+
+def refused(message, flags, **changes):
+    with pytest.raises(DataError, match=message):
+        run(flags, **changes)
+
+
+def column(out, key="loss", log="metrics.jsonl"):
+    return [line[key] for line in read_log(out / log)]
+
+
+def words(flags):
+    return [str(word) for name, value in flags.items() for word in (flag(name), value)]
+
+
+def plain_loss(model, tokens, seq_len):
+    batch = default_collate(list(Sequences(tokens, seq_len)))
+    logits = model(batch["input_ids"]).logits
+    return torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch["targets"].flatten())
+
+
+def test_job_takes_the_steps_of_plain_transformers_and_exports_the_result(ranks, flags):
+    out = flags["out"]
+    options = {"steps": 3, "batch_size": 99, "micro_batch_size": 4, "optimizer": "sgd", "lr": 0.5, "tensorboard": True}
+    notes = ranks(2, run, flags, eval_data=flags["data"], **options)
+    assert "2 rank(s) on cpu, full_shard, transport: " in "\n".join(notes[0])
+    assert notes[1] == []
+
+    reference = transformers.AutoModelForCausalLM.from_pretrained(flags["model"])
+    optimizer, losses, norms = torch.optim.SGD(reference.parameters(), lr=0.5), [], []
+    for _ in range(3):
+        loss = plain_loss(reference, out / "tokens/data.bin", 16)
+        loss.backward()
+        losses.append(loss.item())
+        norms.append(torch.nn.utils.clip_grad_norm_(reference.parameters(), 1).item())
+        optimizer.step()
+        optimizer.zero_grad()
+    assert column(out) == pytest.approx(losses, rel=1e-5)
+    assert column(out, "grad_norm") == pytest.approx(norms, rel=1e-4)
+    final = plain_loss(reference, out / "tokens/data.bin", 16).item()
+    assert column(out, log="eval.jsonl") == pytest.approx([losses[0], final], rel=1e-5)
+    assert_close(transformers.AutoModelForCausalLM.from_pretrained(out / "model").state_dict(), reference.state_dict())
+    assert transformers.AutoTokenizer.from_pretrained(out / "model").eos_token == "</s>"
+    assert (out / "training.png").read_bytes().startswith(b"\x89PNG")
+    board = EventAccumulator(str(out / "tensorboard")).Reload()
+    assert [event.value for event in board.Scalars("train/loss")] == pytest.approx(losses, rel=1e-5)
+
+
+def test_crashed_job_resumes_at_another_world_size_with_each_step_once(ranks, flags):
+    out, flags = flags["out"], flags | {"lr_schedule": "cosine", "warmup_steps": 2, "save_every": 2}
+    ranks(2, run, flags)
+    losses, rates = column(out), column(out, "lr")
+    assert rates == pytest.approx([0.005, 0.01, 0.01, 0.008536, 0.005, 0.001464], rel=1e-3)
+    shutil.rmtree(out / "checkpoints/step-6")
+    (out / "metrics.jsonl").write_text((out / "metrics.jsonl").read_text()[:-20])
+
+    assert "Resuming after step 4 of 6." in ranks(3, run, flags, strategy="shard_grad_op", micro_batch_size=1)[0]
+    assert (column(out, "step"), column(out, "lr")) == ([1, 2, 3, 4, 5, 6], rates)
+    assert column(out) == pytest.approx(losses, rel=1e-5)
+    assert "All 6 steps are done already." in ranks(1, run, flags)[0]
+    ranks(2, refused, "cosine schedule was laid out for 6 steps", flags, steps=9)
+
+
+def test_changed_data_or_settings_are_named_and_change_nothing(ranks, flags, tmp_path):
+    data = shutil.copy(flags["data"], tmp_path / "copy.jsonl")
+    ranks(2, run, flags, steps=2)
+    ranks(2, run, flags, steps=3, data=data, model=str(shutil.copytree(flags["model"], tmp_path / "moved")))
+    before = (flags["out"] / "metrics.jsonl").read_text()
+    data.write_text('{"text": "Something else."}')
+    ranks(2, refused, "different run: --data .*copy.jsonl has other contents now", flags, data=data)
+    ranks(
+        2,
+        refused,
+        "different run: --seq-len was 16 and is now 8; --lr was 0.01 and is now 0.1",
+        flags,
+        lr=0.1,
+        seq_len=8,
+    )
+    ranks(2, refused, "different run: --model was", flags, model=str(save_tiny_lm(tmp_path / "other", seed=5)))
+    ranks(2, refused, "holds 3 steps already", flags, steps=2)
+    with OutFolder(flags["out"]).locked():
+        ranks(2, refused, r"Another job \(process \d+ on .*\) is writing to", flags)
+    assert (flags["out"] / "metrics.jsonl").read_text() == before
+    (flags["out"] / "run.json").unlink()
+    ranks(2, refused, "model exists, but no run.json", flags)
+
+
+def test_bad_input_stops_every_rank_before_training(ranks, flags, tmp_path):
+    (tmp_path / "torn.jsonl").write_text('{"text": "a"}\n{"te')
+    ranks(2, refused, "torn.jsonl, line 2", flags, eval_data=tmp_path / "torn.jsonl")
+    ranks(2, refused, "--seq-len 65 is beyond the 64 positions", flags, seq_len=65)
+    ranks(2, refused, "has no config.json", flags, model=str(tmp_path))
+    bare = shutil.copytree(flags["model"], tmp_path / "bare", ignore=shutil.ignore_patterns("tokenizer*"))
+    ranks(2, refused, "has no tokenizer", flags, model=str(bare))
+    transformers.BertConfig().save_pretrained(bare)
+    ranks(2, refused, "is a bert, not a causal language model", flags, model=str(bare))
+    ranks(2, refused, "--shard-size 3 must divide", flags, strategy="hybrid_shard", shard_size=3)
+    assert not (flags["out"] / "metrics.jsonl").exists()
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_lora_on_chats_resumes_and_loads_in_peft_and_in_plain_transformers(ranks, flags, tmp_path, kind):
+    chats = [[{"role": "user", "content": f"{n}?"}, {"role": "assistant", "content": f"{n}!"}] for n in range(9)]
+    (tmp_path / "chats.jsonl").write_text("\n".join(json.dumps({"messages": chat}) for chat in chats))
+    flags |= {"model": str(save_tiny_lm(tmp_path / kind, kind)), "data": tmp_path / "chats.jsonl", "seq_len": 48}
+    out = flags["out"]
+    ranks(1, run, flags, lora_rank=2, out=tmp_path / "whole")
+    ranks(2, run, flags, lora_rank=2, steps=3)
+    ranks(3, run, flags, lora_rank=2)
+    assert column(out) == pytest.approx(column(tmp_path / "whole"), rel=1e-4)
+
+    ids, load = torch.arange(2, 12)[None], transformers.AutoModelForCausalLM.from_pretrained
+    merged = load(out / "model")(ids).logits
+    assert_close(peft.PeftModel.from_pretrained(load(flags["model"]), out / "adapter")(ids).logits, merged)
+    assert not torch.allclose(load(flags["model"])(ids).logits, merged, atol=1e-3)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(out / "model")
+    assert tokenizer.apply_chat_template(chats[0][:1], tokenize=False, add_generation_prompt=True).endswith(
+        "Assistant:\n"
+    )
+
+
+@pytest.mark.parametrize(
+    ("world_size", "options", "tolerance"),
+    [
+        (4, {"strategy": "hybrid_shard", "shard_size": 2, "checkpoint_activations": True}, 1e-5),
+        (2, {"step_in_backward": True, "offload": True, "micro_batch_size": 2}, 1e-5),
+        (2, {"strategy": "no_shard", "precision": "bf16", "micro_batch_size": 1}, 1e-2),
+        pytest.param(2, {"compile": True}, 1e-4, marks=pytest.mark.soak),
+    ],
+)
+def test_flags_that_trade_memory_or_speed_keep_the_losses(ranks, flags, tmp_path, world_size, options, tolerance):
+    flags |= {"steps": 3, "max_grad_norm": 0}
+    ranks(1, run, flags, out=tmp_path / "plain")
+    ranks(world_size, run, flags, **options)
+    assert column(flags["out"]) == pytest.approx(column(tmp_path / "plain"), rel=tolerance)
+
+
+def test_muon_lowers_the_loss(ranks, flags):
+    ranks(2, run, flags, optimizer="muon", steps=None, epochs=3, eval_data=flags["data"], eval_every=4)
+    assert column(flags["out"], "step", "eval.jsonl") == [0, 4, 8, 9]
+    losses = column(flags["out"], log="eval.jsonl")
+    assert losses == sorted(losses, reverse=True)
+
+
+@pytest.mark.parametrize(("name", "value"), [("data", "missing.txt"), ("model", "./missing"), ("batch_size", 0)])
+def test_mistake_gives_one_line_and_no_folder(flags, name, value):
+    result = shardwise_here("train", "-n", 2, *words(flags | {name: value}))
+    assert result.returncode == 1
+    assert result.stderr.startswith(f"error: {flag(name)} ")
+    assert result.stderr.count("\n") == 1
+    assert not flags["out"].exists()
+
+
+def stop_after_steps(flags, count, number):
+    with subprocess.Popen(
+        [*COMMAND, "train", *words(flags)], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as job:
+        while len(column(flags["out"])) < count and job.poll() is None:
+            time.sleep(0.05)
+        job.send_signal(number)
+        return job.communicate(timeout=200)[0], job.returncode
+
+
+def test_command_saves_on_sigterm_and_loses_no_step(ranks, flags):
+    output, status = stop_after_steps(flags | {"world_size": 2, "steps": 10**6}, 2, signal.SIGTERM)
+    done = len(column(flags["out"]))
+    assert status == 128 + signal.SIGTERM, output
+    assert "step 1/1000000  loss " in output
+    assert f"Stopped, and saved step {done}." in output
+    assert not {"\r", "\x1b"} & set(output)
+    assert f"Resuming after step {done} of {done + 1}." in ranks(1, run, flags, steps=done + 1)[0]
+
+
+def test_custom_model_example_learns(tmp_path):
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    ]
+    result = subprocess.run(
+        [*torchrun, EXAMPLES / "custom_model.py", tmp_path], capture_output=True, text=True, timeout=300
+    )
+    assert result.returncode == 0, result.stderr
+    assert float(result.stdout.split("accuracy ")[-1].split("%")[0]) > 95
+    assert list((tmp_path / "model").glob("*.safetensors"))
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("lora", [{}, {"lora_rank": 4}], ids=["full", "lora"])
+def test_smollm2_is_killed_resumes_on_another_world_size_and_exports(flags, tmp_path, lora):
+    name, out = "HuggingFaceTB/SmolLM2-135M", flags["out"]
+    flags |= {"model": name, "steps": 7, "batch_size": 2, "lr": 1e-4, "save_every": 2, "keep_last": 1, **lora}
+    whole = shardwise("train", "-n", 2, *words(flags | {"out": tmp_path / "whole", "save_every": 0}))
+    assert whole.returncode == 0, whole.stderr
+    # The save of step 4 waits for that of step 2, so by step 5 there is a checkpoint.
+    assert stop_after_steps(flags | {"world_size": 2}, 5, signal.SIGKILL)[1] == -signal.SIGKILL
+    resumed = shardwise("train", "-n", 1, *words(flags))
+    assert resumed.returncode == 0, resumed.stderr
+    assert "Resuming after step" in resumed.stdout
+    assert column(out) == pytest.approx(column(tmp_path / "whole"), rel=1e-3)
+
+    def load(folder):
+        return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+    def loss(model):
+        return plain_loss(model, out / "tokens/data.bin", 16).item()
+
+    trained = loss(load(out / "model"))
+    assert trained < loss(load(name))
+    if lora:
+        assert loss(peft.PeftModel.from_pretrained(load(name), out / "adapter")) == pytest.approx(trained, rel=1e-4)
+    shutil.rmtree(tmp_path)

@@ -1,0 +1,61 @@
+from pathlib import Path
+
+import pytest
+
+from shardwise import DataError
+from shardwise.train.finetune.settings import read_settings
+
+REQUIRED = {"model": "m", "data": Path("d.txt"), "out": Path("o")}
+
+
+def test_flag_overrides_the_config_file_and_an_absent_flag_does_not(tmp_path):
+    config = tmp_path / "run.toml"
+    lines = ['model = "m"', 'data = "d.txt"', 'out = "o"', "batch-size = 4", "lr = 1", "compile = true", "steps = 1e3"]
+    config.write_bytes("\r\n".join([*lines, 'strategy = "NO_SHARD"']).encode("utf-16"))
+    settings = read_settings({"batch_size": 16, "lr": None, "compile": False}, config)
+    assert (settings.batch_size, settings.lr, settings.compile, settings.steps) == (16, 1.0, False, 1000)
+    assert (settings.data, settings.strategy) == (Path("d.txt"), "no_shard")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("batchsize = 4", "'batchsize' is not a setting. Did you mean 'batch_size'"),
+        ('steps = "10"', "steps must be a whole number, 1 or more, not '10'"),
+        ("steps = true", "steps must be a whole number"),
+        ("lr = nan", "lr must be a number"),
+        ('compile = "no"', "compile must be true or false"),
+        ("[train]\nsteps = 1", "settings go at the top level"),
+        ("seq_len = 1\nseq-len = 2", "sets seq_len twice"),
+        ("steps = 1\nmodel = gpt2", "is not valid TOML: .*line 2"),
+    ],
+)
+def test_fault_in_the_config_file_is_named(tmp_path, text, message):
+    (tmp_path / "run.toml").write_text(text)
+    with pytest.raises(DataError, match=f"run.toml: .*{message}"):
+        read_settings(REQUIRED, tmp_path / "run.toml")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"model": None}, "--model must be given"),
+        ({"batch_size": 0}, "--batch-size must be a whole number, 1 or more"),
+        ({"lr": -1.0}, "--lr must be a number, 0 or more"),
+        ({"strategy": "zero3"}, "--strategy must be one of full_shard, "),
+        ({"shard_size": 2}, "--shard-size needs --strategy hybrid_shard"),
+        ({"step_in_backward": True}, "Add --max-grad-norm 0"),
+        ({"eval_every": 2}, "--eval-every needs --eval-data"),
+        ({"encoding": "rot13"}, "--encoding 'rot13' is not a known text encoding"),
+    ],
+)
+def test_bad_flag_is_named(flags, message):
+    with pytest.raises(DataError, match=message):
+        read_settings(REQUIRED | flags)
+
+
+@pytest.mark.parametrize(
+    ("steps", "epochs", "total"), [(None, None, 3), (10, None, 10), (None, 2, 6), (4, 2, 4), (9, 2, 6)]
+)
+def test_run_ends_at_the_first_of_steps_and_epochs(steps, epochs, total):
+    assert read_settings(REQUIRED | {"steps": steps, "epochs": epochs}).total_steps(sequences=17) == total
