@@ -1,11 +1,29 @@
-"""Every private or version-dependent torch name that shardwise uses, so that an upgrade touches one file."""
+"""Every private or version-dependent torch name that shardwise uses, so that an upgrade touches one file.
 
-import logging
-from collections.abc import Callable
+Only attributes stay where they are used: a module's parameter and hook dictionaries, a tensor's `_version`, `_base`
+and hook dictionaries, and a DTensor's `_local_tensor` and `_spec`. A call around each would show in the step time.
+"""
+
+import contextlib
+import datetime
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
+import torch.distributed.fsdp
+from torch import Tensor, nn
+from torch.distributed._composable import replicate_with_fsdp as _replicate
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor._dtensor_spec import DTensorSpec as DTensorSpec
+from torch.distributed.tensor._dtensor_spec import TensorMeta
+from torch.distributed.tensor.placement_types import _StridedShard
+from torch.utils import _foreach_utils, _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves as tree_leaves
 
 
 def foreach_norm(tensors: list[torch.Tensor], order: float, dtype: torch.dtype) -> list[torch.Tensor]:
@@ -70,3 +88,249 @@ class OperatorWatcher(TorchDispatchMode):
                 written += found
         self._before(func.overloadpacket.__name__, tensors, written)
         return func(*args, **kwargs)
+
+
+# Tensors and storages
+
+storage_address: Callable[[Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
+has_storage = torch._C._has_storage
+storage_use_count = torch._C._storage_Use_Count
+no_torch_function = torch._C.DisableTorchFunctionSubclass
+is_wrapper_subclass = _python_dispatch.is_traceable_wrapper_subclass
+
+# From torch 2.12 or so. Without it, released memory goes back to the allocator and not to a pool.
+CAN_SWAP_MEMORY = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+
+
+def swap_memory(first: torch.UntypedStorage, second: torch.UntypedStorage) -> None:
+    """Exchange the memory of two storages of equal size, or of one and an empty one. All views follow."""
+    first._swap_data_ptr_(second)  # type: ignore[attr-defined]
+
+
+def repoint(tensor: Any, target: Tensor) -> None:
+    """`tensor.data = target`, whatever a subclass makes of that."""
+    torch._C.TensorBase.data.__set__(tensor, target)  # type: ignore[attr-defined]
+
+
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(list(targets), list(sources), non_blocking=not targets[0].is_cpu)
+
+
+def chunk_cat(sources: list[Tensor], rows: Tensor) -> None:
+    """Put every source's r-th chunk, padded with zeros, into row r."""
+    if rows.is_contiguous():
+        torch._chunk_cat(sources, 0, rows.shape[0], out=rows)
+    else:
+        rows.copy_(torch._chunk_cat(sources, 0, rows.shape[0]))
+
+
+def split_columns(rows: Tensor, targets: list[Tensor]) -> None:
+    torch.split_with_sizes_copy(rows, [target.shape[1] for target in targets], dim=1, out=targets)
+
+
+def _references_from_cpp() -> int:
+    tensor = torch.zeros(1, requires_grad=True)
+    before = sys.getrefcount(tensor)
+    view = tensor.view(1)
+    return sys.getrefcount(view._base) - before
+
+
+# While C++ shares a tensor, it holds this many references to the Python object.
+_REFERENCES_FROM_CPP = _references_from_cpp()
+
+
+def references(tensor: Tensor) -> tuple[int, int]:
+    """How many Python and C++ references a tensor has, up to a constant."""
+    shares: int = tensor._use_count()  # type: ignore[attr-defined]
+    return sys.getrefcount(tensor) - (_REFERENCES_FROM_CPP if shares > 1 else 0), shares
+
+
+def allow_foreach(tensor_class: type[Tensor]) -> None:
+    """Optimizers choose their fast kernels by exact type."""
+    from torch.optim.optimizer import _foreach_supported_types
+
+    _foreach_supported_types.append(tensor_class)
+    _foreach_utils._foreach_supported_types.append(tensor_class)
+
+
+@contextlib.contextmanager
+def outside_selective_checkpoint() -> Iterator[None]:
+    """Selective checkpointing replays a forward's operations by count, and a gather is not repeated in recompute."""
+    modes = _python_dispatch._get_current_dispatch_mode_stack()
+    if any(type(mode).__module__ == "torch.utils.checkpoint" for mode in modes):
+        with _python_dispatch._disable_current_modes():
+            yield
+    else:
+        yield
+
+
+# DTensor
+
+
+def make_spec(mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int], dtype: torch.dtype) -> Any:
+    stride = torch.empty(tuple(shape), device="meta").stride()
+    return DTensorSpec(mesh, tuple(placements), tensor_meta=TensorMeta(torch.Size(shape), stride, dtype))
+
+
+def make_dtensor(local: Tensor, spec: Any, cls: Any = DTensor, *, requires_grad: bool = False) -> Any:
+    """With no checks and no autograd, and around `local` itself."""
+    return cls(local, spec, requires_grad=requires_grad)
+
+
+def strided_shard(dim: int, split_factor: int) -> Placement:
+    return _StridedShard(dim, split_factor=split_factor)
+
+
+def shards_dim(placement: Placement, dim: int) -> bool:
+    return placement.is_shard(dim) or (isinstance(placement, _StridedShard) and placement.dim == dim)
+
+
+def join_meshes(meshes: list[DeviceMesh]) -> DeviceMesh:
+    return DeviceMesh._concatenate(meshes) if len(meshes) > 1 else meshes[0]
+
+
+def flat_submesh(mesh: DeviceMesh, names: tuple[str, ...]) -> DeviceMesh:
+    return mesh[names]._flatten("_".join(names)) if len(names) > 1 else mesh[names[0]]
+
+
+# Autograd
+
+next_node_number = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
+profiler_is_on = torch.autograd._profiler_enabled
+saved_tensor_hooks_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled
+push_saved_tensor_hooks = torch._C._autograd._push_saved_tensors_default_hooks
+pop_saved_tensor_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def backward_reaches_all_leaves() -> bool:
+    """False within `autograd.grad` and `backward(inputs=...)`."""
+    return bool(torch.autograd._is_checkpoint_valid())
+
+
+def call_after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def current_pack_hook() -> Any:
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks[0] if hooks else None
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def calls_running(module: nn.Module) -> int:
+    """How many calls of the module are on this thread's stack."""
+    frame: Any = sys._getframe()
+    count = 0
+    while frame is not None:
+        count += frame.f_code.co_name == "_call_impl" and frame.f_locals.get("self") is module
+        frame = frame.f_back
+    return count
+
+
+# c10d
+
+
+def default_store() -> dist.Store:
+    return dist.distributed_c10d._get_default_store()
+
+
+def backend_name(group: dist.ProcessGroup, device: torch.device) -> str:
+    return str(group._get_backend(device).name()).lower()
+
+
+def gloo_group(store: dist.Store, rank: int, size: int) -> dist.ProcessGroup:
+    """A group that torch does not know of. It never times out by itself: the coordinator's watch does that."""
+    backend = dist.ProcessGroupGloo(store, rank, size, datetime.timedelta(days=20))
+    group = dist.ProcessGroup(store, rank, size)
+    group._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
+    group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, backend)
+    return group
+
+
+_RENAMED_COLLECTIVES = hasattr(dist.ProcessGroup, "all_gather_single_coalesced")
+
+
+def all_gather_many(group: Any, outputs: list[Tensor], inputs: list[Tensor]) -> dist.Work | None:
+    options = dist.distributed_c10d.AllgatherOptions()  # type: ignore[attr-defined]
+    work: dist.Work | None
+    if len(outputs) == 1:
+        work = group._allgather_base(outputs[0], inputs[0], options)
+    elif _RENAMED_COLLECTIVES:
+        work = group.all_gather_single_coalesced(outputs, inputs, options)
+    else:
+        work = group.allgather_into_tensor_coalesced(outputs, inputs, options)
+    return work
+
+
+def reduce_scatter_many(group: Any, outputs: list[Tensor], inputs: list[Tensor]) -> dist.Work | None:
+    options = dist.ReduceScatterOptions()
+    work: dist.Work | None
+    if len(outputs) == 1:
+        work = group._reduce_scatter_base(outputs[0], inputs[0], options)
+    elif _RENAMED_COLLECTIVES:
+        work = group.reduce_scatter_single_coalesced(outputs, inputs, options)
+    else:
+        work = group.reduce_scatter_tensor_coalesced(outputs, inputs, options)
+    return work
+
+
+def symmetric_allocator(group: dist.ProcessGroup) -> Callable[[int, torch.device], Tensor]:
+    """Collective: allocates bytes in NCCL's symmetric memory and registers them with the group."""
+    import torch.distributed._symmetric_memory as symmetric
+
+    def allocate(nbytes: int, device: torch.device) -> Tensor:
+        if symmetric.get_backend(device) != "NCCL":
+            symmetric.set_backend("NCCL")
+        # Registration needs the group's communicator, which NCCL makes at the first collective.
+        dist.barrier(group, device_ids=[device.index])
+        with torch.inference_mode(False), torch.cuda.use_mem_pool(symmetric.get_mem_pool(device)):
+            block = torch.empty(nbytes, dtype=torch.uint8, device=device)
+        symmetric.rendezvous(block, group=group.group_name)
+        return block
+
+    return allocate
+
+
+def process_group_allocator(group: dist.ProcessGroup) -> Callable[[int, torch.device], Tensor]:
+    def allocate(nbytes: int, device: torch.device) -> Tensor:
+        backend: Any = group._get_backend(device)
+        with torch.inference_mode(False):
+            if backend.supports_tensor_alloc(device):
+                block: Tensor = backend.allocate_tensor(nbytes, dtype=torch.uint8, device=device)
+                return block
+            return torch.empty(nbytes, dtype=torch.uint8, device=device)
+
+    return allocate
+
+
+# FSDP2's surface
+
+TorchReplicateModule = _replicate.ReplicateModule
+TORCH_FULLY_SHARD = torch.distributed.fsdp.fully_shard
+TORCH_REPLICATE = _replicate.replicate
+
+
+@dataclass
+class _DataParallelMeshDims:
+    """Which named axes of a mesh are data-parallel. Stands in for torch's class in releases that lack it."""
+
+    shard: str | tuple[str, ...] | None = None
+    replicate: str | tuple[str, ...] | None = None
+
+
+DataParallelMeshDims: Any = getattr(torch.distributed.fsdp, "DataParallelMeshDims", _DataParallelMeshDims)
+
+
+def composable_states(module: nn.Module) -> dict[Any, Any]:
+    """Where `fully_shard.state(module)` and `replicate.state(module)` look, each under its undecorated function."""
+    key = sys.modules["torch.distributed._composable.contract"].STATE_KEY
+    states: dict[Any, Any] = vars(module).setdefault(key, {})
+    return states

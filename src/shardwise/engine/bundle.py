@@ -1,0 +1,329 @@
+"""A bundle is the parameters of one unit that lie on one mesh: usually all of them. It is what a transfer moves."""
+
+import copy
+import enum
+import math
+import time
+import weakref
+import zlib
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from shardwise.engine.gradients import Gradients, Store
+from shardwise.engine.meshes import DataMesh
+from shardwise.engine.parameters import ShardedParameter, WatchedParameter, edit_error
+from shardwise.engine.routes import Route
+from shardwise.engine.settings import Options, Settings
+from shardwise.engine.slot import Slot
+from shardwise.engine.stage import Stage
+from shardwise.engine.weights import SOLO, GatheredWeights, ResidentWeights, Weights, make_weights
+from shardwise.errors import UsageError
+from shardwise.transport.lanes import Handle
+from shardwise.transport.memory import Pool
+
+if TYPE_CHECKING:
+    from shardwise.engine.crew import Crew
+
+
+class Phase(enum.Enum):
+    SHARDED = enum.auto()
+    ARRIVING = enum.auto()
+    GATHERED = enum.auto()
+
+
+_NEXT_PHASE = {Phase.SHARDED: Phase.ARRIVING, Phase.ARRIVING: Phase.GATHERED, Phase.GATHERED: Phase.SHARDED}
+
+
+class Lease(enum.IntEnum):
+    """Why weights stay whole while no call uses them."""
+
+    NONE = 0
+    FOR_BACKWARD = 1  # the next forward gathers afresh
+    HELD = 2  # `set_reshard_after_backward(False)`; the next forward uses them, unless they were edited
+    PINNED = 3  # `unshard()`; the same, and they are this rank's own copy
+
+
+@dataclass
+class Tally:
+    gathers: int = 0
+    reduces: int = 0
+    gather_bytes: int = 0
+    reduce_bytes: int = 0
+    network_bytes: int = 0
+    wait_seconds: float = 0.0
+
+
+class Reserve:
+    """Memory that bundles share, and that goes when the last of them does."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.pool = Pool(device)
+        self.stores: dict[Hashable, Store] = {}
+
+
+class Bundle:
+    def __init__(self, slots: list[Slot], mesh: DataMesh, settings: Settings, options: Options, crew: "Crew") -> None:
+        self.name = ""
+        self.mesh = mesh
+        self.settings = settings
+        self.options = options
+        self.crew = crew
+        self.stage = Stage()
+        self.tally = Tally()
+        self.number: int | None = None
+        self.route: Route | None = None
+        self.reserve: Reserve | None = None
+        self.weights: list[Weights] = []
+        self.moving: list[GatheredWeights] = []
+        self.gradients: list[Gradients] = []
+        self.signature = 0
+        self.phase = Phase.SHARDED
+        self.lease = Lease.NONE
+        self.users = 0
+        self.is_suspended = False
+        self.arrival: Handle | None = None
+        # Forward calls whose backward has not begun, and whether autograd may have left a gradient since a reduce.
+        self.calls_ahead = 0
+        self.has_gradient = False
+        # Masks over the slots: used on this rank since the last publication; summed over the shard group only.
+        self.used = 0
+        self.deferred = 0
+        self.on_gradient = _weakly(self._on_gradient)
+        self._versions: list[int] = []
+        crew.members.add(self)
+        self._own(slots)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Bundle":
+        twin = memo[id(self)] = Bundle([], self.mesh, self.settings, copy.deepcopy(self.options, memo), self.crew)
+        twin.name = self.name
+        twin._own(copy.deepcopy(self.slots, memo))
+        return twin
+
+    def _own(self, slots: list[Slot]) -> None:
+        self.slots = slots
+        for slot in slots:
+            slot.bundle = weakref.ref(self)
+
+    def in_pass(self) -> bool:
+        return self.crew.current is not None
+
+    # Binding: from shards that lie anywhere, to buffers on a route.
+
+    def bind(self, route: Route, reserve: Reserve) -> None:
+        """Collective if the route shares memory."""
+        self.unbind()
+        self.route, self.reserve = route, reserve
+        self.weights = make_weights(self.slots, self.settings, route, reserve.pool)
+        self.moving = [each for each in self.weights if isinstance(each, GatheredWeights)]
+        for weights in self.weights:
+            wholes = weights.install()
+            for slot in weights.slots:
+                slot.use_whole(wholes.pop(0))
+        self.stage.cast(self.slots)
+        for weights in self.moving:
+            weights.start_counting()
+        self.group_gradients()
+        self.note_versions()
+
+    def unbind(self) -> None:
+        """The shards stay where they are, and so does whatever else still refers to the old buffers."""
+        if self.route is None:
+            return
+        self.drop()
+        for slot in self.slots:
+            slot.unreduced = slot.take_gradient()
+            slot.gathered = slot.local = None
+        self.stage.cast(self.slots)
+        self.route, self.weights, self.moving, self.gradients = None, [], [], []
+        self.phase = Phase.SHARDED
+
+    def notice_conversion(self) -> None:
+        """After `Module.to`, which leaves plain DTensors. Buffers that the shards have left are freed at once."""
+        for slot in self.slots:
+            if slot.sites and slot.sites[0][0].get(slot.sites[0][1]) is slot.sharded:
+                slot.claim(slot.sharded)
+        if any(slot.sharded._local_tensor.data_ptr() != slot.pointer for slot in self.slots):
+            self.unbind()
+
+    def holdings(self) -> dict[str, int]:
+        unreduced = [slot.unreduced_bytes() for slot in self.slots]
+        return {
+            "parameters": sum(math.prod(slot.shape) for slot in self.slots),
+            "shard_bytes": sum(slot.sharded._local_tensor.nbytes for slot in self.slots),
+            "gradient_bytes": sum(unreduced) + sum(gradients.held_bytes for gradients in self.gradients),
+            "gathered_bytes": sum(weights.private_bytes(self.lease is Lease.PINNED) for weights in self.weights),
+        }
+
+    def group_gradients(self) -> None:
+        if self.deferred:
+            raise UsageError(
+                f"parameters of {self.name} were frozen, unfrozen or replaced while set_requires_all_reduce(False) "
+                "held back their gradients. Finish the accumulation first."
+            )
+        assert self.route is not None
+        self.gradients = []
+        for weights in self.weights:
+            slots = [slot for slot in weights.slots if slot.trainable]
+            axes = [self.route.shard, self.route.replica]
+            if slots:
+                bits = [1 << self.slots.index(slot) for slot in slots]
+                self.gradients.append(Gradients(slots, bits, [SOLO] * (slots[0].dim is None) + axes, self.settings))
+        self.sign()
+
+    def describe(self) -> list[str]:
+        """Everything that must be the same on all ranks."""
+        settings, policy = self.settings, self.settings.precision
+        lines = [
+            f"{slot.name}: {tuple(slot.sharded.shape)} {slot.sharded.dtype}, "
+            f"{'trainable' if slot.sharded.requires_grad else 'frozen'}, placed {slot.spec.placements}"
+            for slot in self.slots
+        ]
+        return [
+            *lines,
+            f"{self.name}: transport {self.options.wiring.transport}, schedule {settings.schedule}, computed in "
+            f"{policy.param_dtype}, reduced in {policy.reduce_dtype}, offload {settings.offload}, "
+            f"regathered among {settings.regather_size}, divide factor {self.options.divide_factor}",
+        ]
+
+    def sign(self) -> None:
+        self.signature = zlib.crc32("\n".join(self.describe()).encode())
+
+    # Weights.
+
+    @property
+    def gathers_from_peers(self) -> bool:
+        return any(weights.transport is not SOLO for weights in self.moving)
+
+    @property
+    def is_replica(self) -> bool:
+        return all(weights.transport.size == 1 for weights in self.weights)
+
+    def advance(self, phase: Phase) -> None:
+        assert _NEXT_PHASE[self.phase] is phase, f"{self.name} cannot go from {self.phase} to {phase}"
+        self.phase = phase
+
+    def await_arrival(self) -> None:
+        if self.arrival is not None:
+            started = time.perf_counter()
+            self.arrival.wait()
+            self.tally.wait_seconds += time.perf_counter() - started
+            self.arrival = None
+            self.advance(Phase.GATHERED)
+
+    def set_lease(self, lease: Lease) -> None:
+        if (lease is Lease.PINNED) != (self.lease is Lease.PINNED):
+            with torch.inference_mode(False):
+                for weights in self.weights:
+                    if isinstance(weights, ResidentWeights):
+                        weights.make_private(lease is Lease.PINNED)
+        self.lease = lease
+
+    def tidy(self) -> None:
+        """Put the shards back into the modules and release the weights, if nothing holds them."""
+        if self.users or self.lease or self.phase is Phase.ARRIVING:
+            return
+        self.stage.hide()
+        for weights in self.moving:
+            weights.release()
+        # Also where the memory had to stay: who refers to it may differ by rank, and what a rank needs must not.
+        if self.phase is Phase.GATHERED:
+            self.advance(Phase.SHARDED)
+
+    def drop(self) -> None:
+        """End any lease, so that the next use gathers afresh."""
+        self.await_arrival()
+        self.set_lease(Lease.NONE)
+        self.tidy()
+
+    def distrust_gathered(self) -> None:
+        if self.lease > Lease.FOR_BACKWARD:
+            self.set_lease(Lease.FOR_BACKWARD)
+
+    def refresh(self) -> None:
+        for weights in self.weights:
+            if isinstance(weights, ResidentWeights):
+                weights.refresh()
+
+    def note_versions(self) -> None:
+        self._versions = [slot.gathered._version for slot in self.slots]  # type: ignore[union-attr]
+
+    def check_unedited(self) -> None:
+        edited = None
+        for slot, version in zip(self.slots, self._versions, strict=False):
+            if slot.aliases:
+                aliases, slot.aliases = slot.aliases, []
+                edited = slot if any(alias._version for alias in aliases) else edited
+            if slot.gathered is not None and slot.gathered._version != version:
+                edited = slot
+        if edited is not None:
+            self.note_versions()
+            for weights in self.weights:
+                if isinstance(weights, ResidentWeights):
+                    weights.undo_edits()
+            self.drop()
+            raise edit_error(edited.name)
+
+    def watch(self, watching: bool) -> None:
+        wanted = WatchedParameter if watching else ShardedParameter
+        for slot in self.slots:
+            if isinstance(slot.sharded, ShardedParameter):
+                slot.sharded.__class__ = wanted
+
+    # Gradients.
+
+    def _on_gradient(self, parameter: Tensor) -> None:
+        if not self.has_gradient or self.crew.current is None:
+            self.crew.first_gradient(self, parameter)
+            self.has_gradient = True
+
+    @property
+    def defers(self) -> bool:
+        return not self.options.all_reduce and self.mesh.replicates
+
+    @property
+    def syncs(self) -> bool:
+        return self.options.gradient_sync and (self.mesh.shards or self.options.all_reduce)
+
+    @property
+    def has_hooks(self) -> bool:
+        return any(slot.sharded._post_accumulate_grad_hooks for slot in self.slots)
+
+    def hold_gradients(self) -> None:
+        """With sync off, gradients stay with autograd, unless they are to be added up in another dtype."""
+        for gradients in self.gradients:
+            dtype = gradients.reduce_dtype
+            if dtype != self.settings.compute_dtype(gradients.slots[0].sharded.dtype):
+                for slot in gradients.slots:
+                    gradient = slot.take_gradient()
+                    slot.unreduced = None if gradient is None else gradient.to(dtype)
+
+    def forget_deferred(self, slot: Slot) -> None:
+        if self.used:
+            kept = ~(1 << self.slots.index(slot))
+            self.used &= kept
+            self.deferred &= kept
+            for gradients in self.gradients:
+                gradients.forget_deferred(slot)
+
+    def forget_gradients(self) -> None:
+        for slot in self.slots if self.route is not None else ():
+            slot.take_gradient()
+        for gradients in self.gradients:
+            gradients.abandon()
+        self.used = self.deferred = 0
+        self.has_gradient = False
+
+
+def _weakly(method: Callable[[Tensor], None]) -> Callable[[Tensor], None]:
+    """A hook on a tensor is invisible to the garbage collector, so it must not keep its own tensor alive."""
+    link, function = weakref.ref(method.__self__), method.__func__  # type: ignore[attr-defined]
+
+    def hook(parameter: Tensor) -> None:
+        if (bundle := link()) is not None:
+            function(bundle, parameter)
+
+    return hook

@@ -1,0 +1,188 @@
+"""One call of a unit's module, from gathering its weights to releasing them."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from shardwise import _torch
+from shardwise.engine import opening
+from shardwise.engine.backward import Backward, Trace, make_whole
+from shardwise.engine.bundle import Bundle, Lease
+from shardwise.engine.containers import find_tensors, map_tensors
+from shardwise.engine.saved import SavedTensors
+from shardwise.engine.scopes import Scope, describe
+from shardwise.engine.unit import Unit, unit_of
+from shardwise.engine.weights import weights_under
+
+
+class Call(Scope):
+    stack: "ClassVar[list[Call]]" = []
+
+    def __init__(self, unit: Unit, module: nn.Module, method: str = "forward") -> None:
+        super().__init__()
+        self.unit = unit
+        self.module = module
+        self.method = method
+        # A forward may run inside an `except` block, where an exception in the air is not its own.
+        self.ambient_error = sys.exc_info()[1]
+        stack = Call.stack
+        self._trace = Trace(
+            unit, stack[0].unit if stack and unit in stack[0].unit.inner else unit, tuple(call.unit for call in stack)
+        )
+        self._trains = stack[0]._trains if stack else torch.is_grad_enabled()
+        self._recomputes = _torch.in_backward()
+        self._held: list[Bundle] = []
+        self._hooks_saving = False
+        self._first_node = _torch.next_node_number()
+
+    @classmethod
+    def give_up_interrupted(cls, entering: nn.Module | None = None) -> None:
+        """KeyboardInterrupt passes a module's hooks by, and leaves its call on the stack."""
+        outermost = cls.stack[0] if cls.stack else None
+        if outermost is None or outermost.method != "forward" or entering not in (None, outermost.module):
+            return
+        if _torch.calls_running(outermost.module) <= (entering is not None):
+            outermost.fail(KeyboardInterrupt())
+
+    def begin(self, args: Any, kwargs: Any, survey: Callable[[Unit], None]) -> tuple[Any, Any]:
+        unit = self.unit
+        Call.stack.append(self)
+        try:
+            if self._recomputes and all(bundle.route is not None for bundle in unit.bundles):
+                self._trace.root = unit.outermost()
+                Backward.running().enter(self._trace, recomputing=True)
+            elif self._trace.root is unit:
+                self._admit(survey)
+            for bundle in unit.bundles:
+                bundle.crew.coordinator.watch.place = bundle.name
+                bundle.crew.gather(bundle)
+                bundle.users += 1
+                self._held.append(bundle)
+                bundle.stage.show()
+            if torch.is_grad_enabled() and not self._recomputes and self._will_release() and SavedTensors.can_hook():
+                saved = SavedTensors(self._trace.reached, make_whole)
+                _torch.push_saved_tensor_hooks(saved.pack, saved.unpack)
+                self._hooks_saving = True
+            return self._convert_inputs(args, kwargs)
+        except BaseException as error:
+            self.fail(error)
+            raise
+
+    def _admit(self, survey: Callable[[Unit], None]) -> None:
+        unit, module = self.unit, self.module
+        part = "" if unit_of(module) is unit else f"{type(module).__name__} in "
+        what = f"{self.method} of {part}{unit.name}" + ("" if torch.is_grad_enabled() else " under no_grad")
+        survey(unit)
+        self.admit_forward(unit, what, (what, module.training))
+        if torch.is_grad_enabled():
+            for crew in unit.by_crew:
+                crew.recent_forwards.add(opening.label(unit, crew))
+
+    def _will_release(self) -> bool:
+        return self.unit.reshards and any(bundle.moving for bundle in self._held)
+
+    def _convert_inputs(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        settings = self.unit.settings
+        if len(Call.stack) == 1 and settings.device.type != "cpu":
+            args, kwargs = map_tensors((args, kwargs), lambda tensor: tensor.to(settings.device))
+        if settings.precision.cast_forward_inputs and settings.precision.param_dtype is not None:
+            args, kwargs = map_tensors((args, kwargs), functools.partial(_cast, settings.precision.param_dtype))
+        return args, kwargs
+
+    def end(self, output: Any) -> Any:
+        try:
+            self._stop_saving()
+            for bundle in self._held:
+                bundle.check_unedited()
+            output = map_tensors(output, self._convert_output)
+            has_graph = torch.is_grad_enabled() and self._mark_outputs(output)
+            self._let_go(has_graph)
+            if self._trace.root is self.unit and not self._recomputes:
+                self._close_tree()
+            self.close()
+            Call.stack.pop()
+            return output
+        except BaseException as error:
+            self.fail(error)
+            raise
+
+    def _convert_output(self, tensor: Tensor) -> Tensor:
+        dtype = self.unit.settings.precision.output_dtype
+        if dtype is not None and unit_of(self.module) is self.unit:
+            tensor = _cast(dtype, tensor)
+        # A view of a weight would pin the whole buffer, or change under the caller when a peer steps.
+        return tensor if weights_under(tensor) is None else tensor.clone()
+
+    def _mark_outputs(self, output: Any) -> bool:
+        """Hook the nodes, not the tensors, and a view's base too: an in-place edit replaces a view's own node."""
+        has_graph = False
+        for tensor in find_tensors(output):
+            for each in (tensor, tensor._base):
+                node = None if each is None else each.grad_fn
+                if node is not None:
+                    has_graph = True
+                    if _torch.node_number(node) >= self._first_node:
+                        node.register_prehook(self._trace.reached)
+        return has_graph
+
+    def _let_go(self, has_graph: bool) -> None:
+        unit, held, self._held = self.unit, self._held, []
+        members = unit.modules
+        if len(members) > 1 and not self._recomputes:
+            unit.members_ahead = (unit.members_ahead or set(map(id, members))) - {id(self.module)}
+        self._trace.is_counted = (self._trains or self._recomputes) and (has_graph or not torch.is_grad_enabled())
+        for bundle in held:
+            bundle.users -= 1
+            # Reentrant checkpointing has counted the call once already, in its forward without a graph.
+            bundle.calls_ahead += self._trace.is_counted and not self._recomputes
+            if self._recomputes or bundle not in unit.own:
+                pass
+            elif unit.members_ahead or (not unit.reshards and (self._trains if len(Call.stack) > 1 else has_graph)):
+                bundle.set_lease(max(bundle.lease, Lease.FOR_BACKWARD))
+            elif unit.reshards:
+                bundle.set_lease(Lease.NONE)
+            bundle.tidy()
+
+    def _close_tree(self) -> None:
+        """Members of a list that did not run in this pass will not run."""
+        for unit in (self.unit, *self.unit.inner):
+            if unit.members_ahead and (unit is not self.unit or len(Call.stack) == 1):
+                unit.members_ahead = set()
+                for bundle in unit.own if unit.reshards or not self._trains else ():
+                    bundle.set_lease(Lease.NONE)
+                    bundle.tidy()
+        if self._trains:
+            self.unit.has_run = True
+            for bundle in self.unit.tree():
+                bundle.watch(True)
+
+    def _stop_saving(self) -> None:
+        if self._hooks_saving:
+            self._hooks_saving = False
+            _torch.pop_saved_tensor_hooks()
+
+    def fail(self, error: BaseException) -> None:
+        """End this call, and any inside it that have not ended."""
+        while self in Call.stack:
+            call = Call.stack.pop()
+            call._stop_saving()
+            for bundle in call._held:
+                bundle.users -= 1
+                bundle.tidy()
+            call._held = []
+            if call._trace.root is call.unit and not call._recomputes:
+                for unit in (call.unit, *call.unit.inner):
+                    unit.members_ahead = set()
+                for bundle in call.unit.tree():
+                    if bundle.lease is Lease.FOR_BACKWARD:
+                        bundle.set_lease(Lease.NONE)
+                        bundle.tidy()
+            call.abandon(describe(error))
+
+
+def _cast(dtype: torch.dtype, tensor: Tensor) -> Tensor:
+    return tensor.to(dtype) if tensor.is_floating_point() and tensor.dtype != dtype else tensor

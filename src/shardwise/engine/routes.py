@@ -1,0 +1,174 @@
+"""Choose the transports and lanes of a mesh. The rest of the engine sees only the result."""
+
+import itertools
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from shardwise import _torch
+from shardwise.coordinator.meetings import Coordinator
+from shardwise.coordinator.reports import name_ranks
+from shardwise.engine.meshes import DataMesh, Grid
+from shardwise.engine.settings import Wiring
+from shardwise.errors import UsageError
+from shardwise.transport import streams as stream_interface
+from shardwise.transport.base import Transport
+from shardwise.transport.collective import CollectiveTransport, wait_plainly
+from shardwise.transport.lanes import InlineLane, Lane, StreamLane
+from shardwise.transport.memory import Scratch
+from shardwise.transport.peer import PeerTransport
+from shardwise.transport.shared import SharedTransport
+from shardwise.transport.solo import SoloTransport
+from shardwise.transport.staged import RegisteredComm, StagedTransport
+from shardwise.transport.two_level import TwoLevelTransport
+
+_log = logging.getLogger("shardwise")
+
+
+@dataclass
+class Route:
+    name: str
+    shard: Transport
+    replica: Transport
+    gather_lane: Lane
+    reduce_lane: Lane
+    # Only the reduce lane uses it.
+    scratch: Scratch
+    # A transport among the given number of neighbours in the shard group.
+    narrow: Callable[[int], Transport]
+    # Maps memory that the whole shard group sees, for writing and copy-on-write; None if it has none.
+    share: Callable[[int], tuple[torch.Tensor, torch.Tensor]] | None = None
+    _narrowed: dict[int, Transport] = field(default_factory=dict)
+
+    @property
+    def network_bytes(self) -> int:
+        return sum(each.network_bytes for each in (self.shard, self.replica, *self._narrowed.values()))
+
+    def among(self, size: int) -> Transport:
+        if size not in self._narrowed:
+            self._narrowed[size] = self.narrow(size)
+        return self._narrowed[size]
+
+    def trim(self) -> None:
+        for scratch in (self.scratch, self.shard.scratch, self.replica.scratch):
+            scratch.clear()
+
+
+def build_route(coordinator: Coordinator, mesh: DataMesh, device: torch.device, wiring: Wiring) -> Route:
+    """Collective over the mesh."""
+    group = mesh.shard_group or mesh.replica_group
+    assert group is not None
+    streams = stream_interface.streams_of(device)
+    plain_gloo = streams is None and not coordinator.pretended and _torch.backend_name(group, device) == "gloo"
+    special = wiring != Wiring(wiring.transport) or wiring.transport == "symmetric"
+    if not special and (plain_gloo or wiring.transport in ("shared", "peer")) and not coordinator.pretended:
+        return _host_route(coordinator, mesh, device, wiring.transport)
+
+    def wait_watched(work: dist.Work | None) -> None:
+        coordinator.links.lane.run(lambda: wait_plainly(work)).wait()
+
+    wait = wait_watched if plain_gloo else wait_plainly
+    shard, replica = (_on_group(each, device, wait, wiring, each is mesh.shard_group) for each in _groups(mesh))
+
+    def narrow(size: int) -> Transport:
+        members = _neighbours(_own_group(mesh.grid, coordinator.rank), coordinator.rank, size)
+        backend = dist.get_backend(group)
+        return CollectiveTransport(
+            dist.new_group(members, backend=backend, use_local_synchronization=True), device, wait
+        )
+
+    lanes: list[Lane] = [InlineLane() if streams is None else StreamLane(streams) for _ in range(2)]
+    name = "symmetric" if wiring.transport == "symmetric" else "collective"
+    return Route(name, shard, replica, lanes[0], lanes[1], Scratch(device), narrow)
+
+
+def _groups(mesh: DataMesh) -> tuple[dist.ProcessGroup | None, dist.ProcessGroup | None]:
+    return mesh.shard_group, mesh.replica_group
+
+
+def _on_group(
+    group: dist.ProcessGroup | None, device: torch.device, wait: Any, wiring: Wiring, shards: bool
+) -> Transport:
+    # A lone rank needs no collective, but one that asks for them by name gets them.
+    if group is None or (group.size() == 1 and wiring == Wiring("auto")):
+        return SoloTransport()
+    comms = [wiring.all_gather, wiring.reduce_scatter]
+    if wiring.transport == "symmetric" or wiring.group_memory:
+        allocator = _torch.process_group_allocator if wiring.group_memory else _torch.symmetric_allocator
+        comms = [comm or RegisteredComm(device, allocator(group)) for comm in comms]
+    if shards and any(comms):
+        return StagedTransport(group, device, wait, *comms)
+    return CollectiveTransport(group, device, wait)
+
+
+def _host_route(coordinator: Coordinator, mesh: DataMesh, device: torch.device, wanted: str) -> Route:
+    axes = [mesh.grid, tuple(zip(*mesh.grid, strict=True))]
+    names = [_choose(coordinator, groups, wanted) for groups in axes]
+    members = [_own_group(groups, coordinator.rank) for groups in axes]
+    shard, replica = (_connect(coordinator, name, ranks, device) for name, ranks in zip(names, members, strict=True))
+    lane: Lane = InlineLane() if set(names) <= {"none", "shared"} else coordinator.links.lane
+    used = [name for name in dict.fromkeys(names) if name != "none"] or ["shared" if wanted == "auto" else wanted]
+
+    def narrow(size: int) -> Transport:
+        neighbours = _neighbours(members[0], coordinator.rank, size)
+        groups = tuple(row[start : start + size] for row in mesh.grid for start in range(0, len(row), size))
+        return _connect(coordinator, _choose(coordinator, groups, wanted), neighbours, device)
+
+    share = shard.allocate if isinstance(shard, SharedTransport) else None
+    return Route(" and ".join(used), shard, replica, lane, lane, Scratch(device), narrow, share)
+
+
+def _choose(coordinator: Coordinator, groups: Grid, wanted: str) -> str:
+    """One transport for all groups of an axis, so that all ranks of the mesh run the same protocol."""
+    if len(groups[0]) == 1:
+        return "none"
+    if wanted in ("peer", "collective"):
+        return wanted
+    hosts = coordinator.links.hosts
+    runs = [[len(list(same)) for _, same in itertools.groupby(group, hosts.get)] for group in groups]
+    if all(len(lengths) == 1 for lengths in runs):
+        return "shared"
+    if wanted == "shared":
+        raise UsageError(
+            f"transport='shared' needs ranks that can map each other's memory, and {name_ranks(groups[0])} cannot. "
+            "Use transport='auto'."
+        )
+    if all(len(set(lengths)) == 1 and lengths[0] > 1 for lengths in runs):
+        return "shared+peer"
+    if coordinator.links.has_unshared_neighbour():
+        _log.warning(
+            "Ranks on this host cannot map each other's memory, so shardwise uses the slower 'peer' transport."
+        )
+    return "peer"
+
+
+def _connect(coordinator: Coordinator, name: str, members: Sequence[int], device: torch.device) -> Transport:
+    links = coordinator.links
+    if name == "none":
+        return SoloTransport()
+    if name == "shared":
+        return SharedTransport(links.new_board(members))
+    if name == "collective":
+        return CollectiveTransport(links.new_group(members), device)
+    if name == "peer":
+        return PeerTransport(links.group, [coordinator.ranks.index(rank) for rank in members])
+    per_host = len(list(next(itertools.groupby(members, links.hosts.get))[1]))
+    inside = _neighbours(members, coordinator.rank, per_host)
+    between = members[inside.index(coordinator.rank) :: per_host]
+    return TwoLevelTransport(
+        _connect(coordinator, "shared", inside, device), _connect(coordinator, "peer", between, device)
+    )
+
+
+def _own_group(groups: Grid, rank: int) -> list[int]:
+    """In the order of its process group, which decides who holds which shard."""
+    return sorted(next(group for group in groups if rank in group))
+
+
+def _neighbours(members: Sequence[int], rank: int, size: int) -> list[int]:
+    start = members.index(rank) // size * size
+    return list(members[start : start + size])

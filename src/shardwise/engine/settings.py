@@ -1,0 +1,67 @@
+"""What the user chose for a unit: `Settings` once, when it is made, and `Options` at any time."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.distributed.fsdp import MixedPrecisionPolicy
+
+TRANSPORTS = ("auto", "shared", "peer", "collective", "symmetric")
+SCHEDULES = ("agreed", "static")
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: torch.device
+    precision: MixedPrecisionPolicy
+    offload: bool
+    pin_memory: bool
+    schedule: str
+    # With an integer `reshard_after_forward`: how many ranks share the weights between forward and backward.
+    regather_size: int | None = None
+
+    @property
+    def rest_device(self) -> torch.device:
+        return torch.device("cpu") if self.offload else self.device
+
+    def compute_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        # Eight-bit floats are quantised storage, like integers.
+        castable = dtype.is_floating_point and dtype.itemsize > 1
+        return (self.precision.param_dtype or dtype) if castable else dtype
+
+    def reduce_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return (self.precision.reduce_dtype or self.compute_dtype(dtype)) if dtype.is_floating_point else dtype
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """How bytes should move. Units with equal wiring on one mesh share a route."""
+
+    transport: str
+    all_gather: Any = None
+    reduce_scatter: Any = None
+    group_memory: bool = False
+    # A hook may call collectives on the user's groups, which only the calling thread can keep in order.
+    calls_user_code: bool = False
+
+
+@dataclass
+class Options:
+    wiring: Wiring
+    # None: yes, unless no other unit encloses this one.
+    reshard_after_forward: bool | None
+    reshard_after_backward: bool = True
+    gather_in_backward: bool = True
+    gradient_sync: bool = True
+    all_reduce: bool = True
+    is_last_backward: bool = True
+    divide_factor: float | None = None
+    all_reduce_hook: Callable[[torch.Tensor], None] | None = None
+    reduces_in_flight: int = 1
+    forward_prefetch: tuple[Any, ...] = ()
+    backward_prefetch: tuple[Any, ...] = ()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Options":
+        """The user's hooks and comms are shared with the copy; prefetch hints point at the original's units."""
+        return replace(self, forward_prefetch=(), backward_prefetch=())

@@ -1,0 +1,178 @@
+"""One parameter of the model: its shard at rest, its gathered twin, and the places in modules that hold it."""
+
+import copy
+import math
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from shardwise import _torch
+from shardwise.buffer.layout import chunk_range
+from shardwise.engine.meshes import DataMesh
+from shardwise.engine.parameters import (
+    GatheredParameter,
+    ShardedParameter,
+    get_grad,
+    set_grad,
+    user_attributes,
+)
+from shardwise.engine.settings import Settings
+from shardwise.errors import UsageError
+
+# A module's dictionary of parameters, and a key in it.
+Site = tuple[dict[str, Any], str]
+
+
+class Slot:
+    def __init__(self, name: str, parameter: Tensor, dim: int | None, mesh: DataMesh, settings: Settings) -> None:
+        """Copies this rank's shard out of `parameter`, which stays as it is. `dim=None` replicates."""
+        self.name = name
+        self.dim = dim
+        self.mesh = mesh
+        self.sites: list[Site] = []
+        # Under tensor parallelism the gathered twin is a DTensor as well, and "whole" means its local tensor.
+        self.inner_spec = parameter._spec if isinstance(parameter, DTensor) else None
+        whole = (parameter._local_tensor if isinstance(parameter, DTensor) else parameter).detach()
+        self.shape = tuple(whole.shape)
+        if dim is not None:
+            span = chunk_range(whole.shape[dim], mesh.shard_size, mesh.shard_rank)
+            whole = whole.narrow(dim, span.start, len(span))
+        self.shard_shape = whole.shape
+        local = torch.empty(whole.shape, dtype=whole.dtype, device="meta" if whole.is_meta else settings.rest_device)
+        self.spec = mesh.spec_of(name, parameter, dim)
+        self.sharded: DTensor = _torch.make_dtensor(
+            local.copy_(whole), self.spec, ShardedParameter, requires_grad=parameter.requires_grad
+        )
+        vars(self.sharded).update(user_attributes(parameter), _is_param=True)
+        for hook in (parameter._backward_hooks or {}).values():
+            self.sharded.register_hook(hook)
+        for hook in (parameter._post_accumulate_grad_hooks or {}).values():
+            self.sharded.register_post_accumulate_grad_hook(hook)
+        self._reset()
+
+    def _reset(self) -> None:
+        self.bundle: Any = _nothing
+        self.gathered: Tensor | None = None
+        self.aliases: list[Tensor] = []
+        self.unreduced: Tensor | None = None
+        self.trainable = self.sharded.requires_grad
+        self.local: Tensor | None = None
+        self.pointer = 0
+        self.version = 0
+        self.claim(self.sharded)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Slot":
+        twin = memo[id(self)] = copy.copy(self)
+        twin.sharded = copy.deepcopy(self.sharded, memo)
+        twin.sites = copy.deepcopy(self.sites, memo)
+        twin._reset()
+        return twin
+
+    def claim(self, parameter: Tensor) -> None:
+        """Make it this slot's parameter at rest. `Module.to` leaves the same object, but as a plain DTensor."""
+        if not isinstance(parameter, DTensor) or (parameter.shape, parameter.placements, parameter.device_mesh) != (
+            self.spec.shape,
+            self.spec.placements,
+            self.spec.mesh,
+        ):
+            found = f"a DTensor placed {parameter.placements}" if isinstance(parameter, DTensor) else "a plain tensor"
+            raise UsageError(
+                f"{self.name} was replaced by {found} of shape {tuple(parameter.shape)}, but it is sharded as "
+                f"{self.spec.placements} with shape {tuple(self.spec.shape)}. Change the model before sharding it, or "
+                "copy the new values into the parameter under torch.no_grad()."
+            )
+        if type(parameter) is DTensor:
+            parameter.__class__ = ShardedParameter
+        vars(parameter)["_shardwise_slot"] = weakref.ref(self)
+        self.sharded = parameter
+
+    def rest_in(self, local: Tensor) -> None:
+        """Move the shard into `local`, which lies in the unit's buffer."""
+        old = self.sharded._local_tensor
+        local.copy_(old)
+        storage = old.untyped_storage()
+        if (
+            _torch.CAN_SWAP_MEMORY
+            and storage.resizable()
+            and storage.nbytes() == old.nbytes > 0
+            and old.is_contiguous()
+        ):
+            # Exchanging the memory takes along whatever shares it, such as a state dict made before the first pass.
+            _torch.swap_memory(storage, local.untyped_storage())
+            local = old
+        self.sharded._local_tensor = self.local = local
+        self.pointer = local.data_ptr()
+        self.version = self.sharded._version
+        self.spec = self.sharded._spec
+
+    def use_whole(self, whole: Tensor) -> None:
+        """Make the gathered twin, over `whole`."""
+        if self.inner_spec is None:
+            gathered = GatheredParameter(whole, requires_grad=False)
+            vars(gathered).update(user_attributes(self.sharded), _shardwise_slot=weakref.ref(self))
+        else:
+            gathered = self.dress(whole)
+        self.gathered = gathered
+        self.set_trainable(self.sharded.requires_grad)
+
+    def dress(self, whole: Tensor) -> Any:
+        """An ordinary frozen parameter over `whole`, as the module had before it was sharded."""
+        if self.inner_spec is not None:
+            inner = self.inner_spec
+            whole = _torch.make_dtensor(whole, _torch.make_spec(inner.mesh, inner.placements, inner.shape, whole.dtype))
+        parameter = nn.Parameter(whole, requires_grad=False)
+        vars(parameter).update(user_attributes(self.sharded))
+        return parameter
+
+    def set_trainable(self, trainable: bool) -> None:
+        assert self.gathered is not None
+        self.trainable = trainable
+        self.sharded.requires_grad_(trainable)
+        self.gathered.requires_grad_(trainable)
+        if trainable and not self.gathered._post_accumulate_grad_hooks:
+            self.gathered.register_post_accumulate_grad_hook(self.bundle().on_gradient)
+
+    def take_gradient(self) -> Tensor | None:
+        """Hand over all of this rank's gradient that is not reduced yet."""
+        fresh, earlier, self.unreduced = get_grad(self.gathered), self.unreduced, None
+        if fresh is None:
+            return earlier
+        set_grad(self.gathered, None)
+        if fresh.requires_grad:
+            fresh = fresh.detach()
+        if self.inner_spec is not None:
+            fresh = self.mesh.local_gradient(fresh, self.inner_spec)
+        if fresh.layout != torch.strided:
+            fresh = fresh.to_dense()
+        return fresh if earlier is None else earlier.add_(fresh)
+
+    def has_unreduced(self) -> bool:
+        return self.unreduced is not None or (self.gathered is not None and get_grad(self.gathered) is not None)
+
+    def unreduced_bytes(self) -> int:
+        held = (self.unreduced, None if self.gathered is None else get_grad(self.gathered))
+        return sum(math.prod(self.shape) * each.element_size() for each in held if each is not None)
+
+    def forget_unreduced(self) -> None:
+        if (bundle := self.bundle()) is not None and not bundle.in_pass():
+            self.unreduced = None
+            if self.gathered is not None:
+                set_grad(self.gathered, None)
+            bundle.forget_deferred(self)
+
+    def expect_edit(self) -> None:
+        """Someone has a way to write to the shard that moves no version counter."""
+        if (bundle := self.bundle()) is not None:
+            bundle.distrust_gathered()
+
+    def stands_in(self, *, zeroing: bool) -> bool:
+        """Whether the gathered twin should show the shard's gradient. With sync off, pipelining adds to its own."""
+        bundle = self.bundle()
+        return bundle is not None and not bundle.in_pass() and (zeroing or bundle.options.gradient_sync)
+
+
+def _nothing() -> None:
+    return None

@@ -1,0 +1,38 @@
+"""The drop-in surface: torch's `fully_shard` and `replicate`, and what third parties expect of a sharded module."""
+
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
+
+from shardwise._torch import DataParallelMeshDims
+from shardwise.fsdp.apply import fully_shard, replicate
+from shardwise.fsdp.controls import (
+    gathered,
+    meet_ranks_of,
+    no_sync,
+    register_fsdp_forward_method,
+    reshard_all,
+    share_comm_ctx,
+)
+from shardwise.fsdp.module import FSDPModule, ReplicateModule, UnshardHandle
+from shardwise.fsdp.rebinding import rebind_torch
+from shardwise.fsdp.statistics import UnitStats, stats
+
+__all__ = [
+    "CPUOffloadPolicy",
+    "DataParallelMeshDims",
+    "FSDPModule",
+    "MixedPrecisionPolicy",
+    "OffloadPolicy",
+    "ReplicateModule",
+    "UnitStats",
+    "UnshardHandle",
+    "fully_shard",
+    "gathered",
+    "meet_ranks_of",
+    "no_sync",
+    "rebind_torch",
+    "register_fsdp_forward_method",
+    "replicate",
+    "reshard_all",
+    "share_comm_ctx",
+    "stats",
+]

@@ -1,0 +1,127 @@
+"""Functions over a sharded model. On a plain model they do nothing, so one script serves both."""
+
+import contextlib
+import functools
+import types
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwise.engine import hooks, manual
+from shardwise.engine.forward import Call
+from shardwise.engine.unit import unit_of, units_in
+from shardwise.errors import UsageError
+from shardwise.fsdp import pipelining
+from shardwise.fsdp.classes import original_class
+from shardwise.fsdp.module import FSDPModule
+
+# Modules inside a `gathered` block whose edits will be discarded.
+_on_loan: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+
+
+@contextlib.contextmanager
+def no_sync(model: nn.Module) -> Iterator[None]:
+    """Backwards in this block add up gradients on each rank. The next backward outside it reduces them all."""
+    options = [unit.options for unit in units_in(_checked(model))]
+    before = [(each.gradient_sync, each.all_reduce) for each in options]
+    for each in options:
+        each.gradient_sync = each.all_reduce = False
+    try:
+        yield
+    finally:
+        for each, flags in zip(options, before, strict=True):
+            each.gradient_sync, each.all_reduce = flags
+
+
+@contextlib.contextmanager
+def gathered(model: nn.Module, writeback: bool = False) -> Iterator[nn.Module]:
+    """Inside the block the model is a plain module with whole weights, in their stored dtype.
+
+    Every rank must enter. Inside, each may do what it likes, or nothing. With `writeback`, edits are kept: for each
+    parameter, those of the lowest rank that changed it. Without, they are discarded.
+    """
+    modules = list(_checked(model).modules())
+    if writeback and any(module in _on_loan for module in modules):
+        raise UsageError("gathered(writeback=True) lies inside a gathered block that would discard its edits")
+    units = units_in(model)
+    classes = {module: type(module) for unit in units for module in unit.modules}
+    _refuse_part_of_a_unit(model)
+    with manual.plain_parameters(units, writeback=writeback):
+        for module in classes:
+            module.__class__ = original_class(module)
+            pipelining.unregister(module)
+        _on_loan.update(() if writeback else classes)
+        try:
+            yield model
+        finally:
+            _on_loan.difference_update(classes)
+            for unit in units:
+                for module in unit.modules:
+                    module.__class__ = classes[module]
+                    pipelining.register(module, unit)
+
+
+def _refuse_part_of_a_unit(model: nn.Module) -> None:
+    if unit_of(model) is None and vars(model).get("_is_fsdp_managed_module") and (name := hooks.first_borrowed(model)):
+        raise UsageError(f"{name} belongs to a unit around this {type(model).__name__}. Pass that module to gathered.")
+
+
+def reshard_all(model: nn.Module) -> None:
+    """Put every parameter at rest. It does not communicate."""
+    for unit in units_in(_checked(model)):
+        hooks.to_rest(unit)
+
+
+def meet_ranks_of(model: nn.Module, what: str, value: Any = None) -> list[Any]:
+    """Meet the model's data-parallel ranks, and return each one's JSON value. All raise unless all are doing `what`."""
+    hooks.clear_leftovers()
+    crews = dict.fromkeys(bundle.crew for unit in units_in(_checked(model)) for bundle in unit.own)
+    answers = [list(crew.coordinator.by_rank(crew.coordinator.meet(what, value)).values()) for crew in crews]
+    return max(answers, key=len, default=[value])
+
+
+def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
+    """Treat a method of a sharded module as a forward: gather before it, and release after it."""
+    if not isinstance(module, FSDPModule):
+        return
+    if not hasattr(module, method_name):
+        raise ValueError(f"method_name is {method_name!r}, but {type(module).__name__} has no such method")
+    bound = getattr(module, method_name)
+    # The plain function, so that a deep copy of the module calls its own method.
+    is_own = getattr(bound, "__self__", None) is module
+
+    @functools.wraps(bound)
+    def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        target = types.MethodType(function, self) if is_own else function
+        unit = unit_of(self)
+        if unit is None:
+            return target(*args, **kwargs)
+        call, args, kwargs = hooks.begin_method(unit, self, f"{method_name}()", args, kwargs)
+        try:
+            output = target(*args, **kwargs)
+        except BaseException as error:
+            call.fail(error)
+            raise
+        return _end(call, output)
+
+    function = bound.__func__ if is_own else bound
+    setattr(module, method_name, types.MethodType(method, module))
+
+
+_end = torch.compiler.disable(Call.end)
+
+
+def share_comm_ctx(modules: list[Any]) -> None:
+    """Only checks its argument: all models on the same ranks share streams and buffers already."""
+    for module in modules:
+        if not isinstance(module, FSDPModule):
+            raise ValueError(f"modules must all be sharded, but one is a plain {type(module).__name__}")
+
+
+def _checked(model: Any) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
+    return model

@@ -1,0 +1,96 @@
+"""The interface of every transport, and the values that it is called with."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from shardwise.transport.memory import Scratch
+from shardwise.transport.packing import Packing
+
+CPU = torch.device("cpu")
+
+
+class Patience(Protocol):
+    """Waits on behalf of a transport, and raises a diagnosis if a peer dies or the time limit passes."""
+
+    def __call__(self, poll: Callable[[float], bool], missing: Callable[[], Iterable[int]] = ..., /) -> None:
+        """Return once `poll(seconds)` is true. `missing` names the ranks still waited for, where that is known."""
+
+
+class Tile(NamedTuple):
+    """The memory of one gathered tensor, as equal rows: one per rank."""
+
+    whole: Tensor
+    rows: Tensor
+    mine: Tensor
+
+    @classmethod
+    def of(cls, whole: Tensor, size: int, rank: int) -> "Tile":
+        rows = whole.view(size, whole.numel() // size)
+        return cls(whole, rows, rows[rank])
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """Set `out` to (or add to it) `scale` times the sum over ranks of this rank's piece of every source.
+
+    Sources are cut along their first dimension, and pieces lie back to back in `out`. `None` stands for zeros.
+    """
+
+    sources: Sequence[Tensor | None]
+    packing: Packing
+    out: Tensor
+    dtype: torch.dtype
+    scale: float = 1.0
+    accumulate: bool = False
+
+
+class Transport(ABC):
+    """Connects `size` ranks, which must make the same calls in the same order."""
+
+    def __init__(self, rank: int, size: int, device: torch.device = CPU) -> None:
+        self.rank = rank
+        self.size = size
+        self.network_bytes = 0
+        self.scratch = Scratch(device)
+
+    @abstractmethod
+    def gather(self, tiles: Sequence[Tile]) -> None:
+        """Fill every other rank's row of each tile with what that rank holds there."""
+
+    @abstractmethod
+    def reduce(self, reductions: Sequence[Reduction]) -> None:
+        """Carry out the reductions. The outputs are complete after `flush`."""
+
+    def flush(self) -> None:
+        """Complete whatever `reduce` put off."""
+        return
+
+    def all_reduce(self, flat: Tensor) -> None:
+        """Sum `flat`, whose length is a multiple of `size`, over the ranks. All end with the same bits."""
+        tile = Tile.of(flat, self.size, self.rank)
+        self.reduce([Reduction([flat], Packing.of((tile.mine.numel(),), self.size), tile.mine, flat.dtype)])
+        self.flush()
+        self.gather([tile])
+
+
+def add_up(out: Tensor, terms: Sequence[Tensor], scale: float, accumulate: bool) -> None:
+    """Sum in the given order, scaling term by term so that half precision does not overflow on the way.
+
+    The first term may be `out` itself.
+    """
+    first, *rest = terms
+    if accumulate:
+        out.add_(first, alpha=scale)
+    elif scale == 1:
+        out.copy_(first)
+    elif first.dtype == out.dtype:
+        torch.mul(first, scale, out=out)
+    else:
+        out.copy_(first).mul_(scale)
+    for term in rest:
+        out.add_(term, alpha=scale)

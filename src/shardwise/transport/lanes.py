@@ -1,0 +1,116 @@
+"""A lane runs jobs in order, beside the computation: on a thread, on a stream, or at once.
+
+A job sees everything that its caller did before `run`, and the caller sees the job's results after `wait`. The
+handle keeps the job, and with it the job's tensors, so none is freed and reused while a stream still reads it.
+"""
+
+import atexit
+import queue
+import threading
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+
+from shardwise.transport.base import Patience
+from shardwise.transport.streams import Streams
+
+Job = Callable[[], None]
+
+
+class Handle(Protocol):
+    def wait(self, *, on_host: bool = False) -> None:
+        """`on_host` is for results in host memory, which no stream can order."""
+
+
+class Lane(Protocol):
+    def run(self, job: Job) -> Handle: ...
+
+
+class InlineLane:
+    def run(self, job: Job) -> Handle:
+        with torch.no_grad():
+            job()
+        return self
+
+    def wait(self, *, on_host: bool = False) -> None:
+        return
+
+
+class StreamLane:
+    def __init__(self, streams: Streams) -> None:
+        self._streams = streams
+        self._stream = streams.new_stream()
+
+    def run(self, job: Job) -> Handle:
+        # Forking from the caller's stream here and joining it in `wait` is also what graph capture requires.
+        ready = self._streams.record()
+        with self._streams.on(self._stream), torch.no_grad():
+            self._streams.wait(ready)
+            job()
+            return _StreamHandle(self._streams, self._streams.record(), job)
+
+
+class _StreamHandle:
+    def __init__(self, streams: Streams, done: object, job: Job) -> None:
+        self._streams = streams
+        self._done = done
+        self._job: Job | None = job
+
+    def wait(self, *, on_host: bool = False) -> None:
+        self._streams.wait(self._done)
+        if on_host:
+            self._streams.block_host(self._done)
+        self._job = None
+
+
+class ThreadLane:
+    """For gloo, whose waits cannot be polled or interrupted: the thread blocks, and the caller keeps watch."""
+
+    def __init__(self, patience: Patience, explain: Callable[[Exception], Exception]) -> None:
+        """`explain` turns the failure of a job into the error that the caller gets."""
+        self._patience = patience
+        self._explain = explain
+        self._jobs: queue.SimpleQueue[tuple[Job, threading.Event] | None] = queue.SimpleQueue()
+        self._failure: Exception | None = None
+        self._thread = threading.Thread(target=self._serve, name="shardwise-transfers", daemon=True)
+        self._thread.start()
+        atexit.register(self.close)
+
+    def run(self, job: Job) -> Handle:
+        done = threading.Event()
+        self._jobs.put((job, done))
+        return _ThreadHandle(self, done)
+
+    def wait_for(self, done: threading.Event) -> None:
+        if not done.is_set():
+            self._patience(done.wait)
+        if self._failure is not None:
+            raise self._explain(self._failure) from self._failure
+
+    def _serve(self) -> None:
+        torch.set_grad_enabled(False)
+        while (item := self._jobs.get()) is not None:
+            job, done = item
+            try:
+                # After a failure the ranks no longer agree on what the next message is.
+                if self._failure is None:
+                    job()
+            except Exception as error:
+                self._failure = error
+            del job, item
+            done.set()
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        self._jobs.put(None)
+        self._thread.join(timeout=1)
+
+
+class _ThreadHandle:
+    def __init__(self, lane: ThreadLane, done: threading.Event) -> None:
+        self._lane = lane
+        self._done = done
+
+    def wait(self, *, on_host: bool = False) -> None:
+        self._lane.wait_for(self._done)

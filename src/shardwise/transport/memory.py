@@ -1,0 +1,66 @@
+"""Communication memory that is allocated once and reused from step to step."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+ALIGNMENT = 256
+
+
+def aligned(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+
+
+def allocate(nbytes: int, device: torch.device, *, pinned: bool = False) -> Tensor:
+    # Memory made during an evaluation under inference mode must stay writable afterwards.
+    with torch.inference_mode(False):
+        return torch.empty(nbytes, dtype=torch.uint8, device=device, pin_memory=pinned)
+
+
+def carve(block: Tensor, offset: int, count: int, dtype: torch.dtype) -> Tensor:
+    return block[offset : offset + count * dtype.itemsize].view(dtype)
+
+
+class Scratch:
+    """One block that grows to the largest request. Its contents last until the next request."""
+
+    def __init__(self, device: torch.device, allocator: Callable[[int, torch.device], Tensor] = allocate) -> None:
+        self._device = device
+        self._allocator = allocator
+        self._block: Tensor | None = None
+
+    def take(self, *requests: tuple[int, torch.dtype]) -> list[Tensor]:
+        """One flat tensor for each (element count, dtype)."""
+        sizes = [aligned(count * dtype.itemsize) for count, dtype in requests]
+        if self._block is None or self._block.numel() < sum(sizes):
+            self._block = None
+            self._block = self._allocator(sum(sizes), self._device)
+        taken, offset = [], 0
+        for (count, dtype), size in zip(requests, sizes, strict=True):
+            taken.append(carve(self._block, offset, count, dtype))
+            offset += size
+        return taken
+
+    def clear(self) -> None:
+        self._block = None
+
+
+class Pool:
+    """Blocks for gathered weights. It never holds more blocks than were once in use together."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._free: list[Tensor] = []
+
+    def take(self, nbytes: int) -> Tensor:
+        for index, block in enumerate(self._free):
+            if block.numel() >= nbytes:
+                return self._free.pop(index)
+        if self._free:
+            self._free.pop()
+        return allocate(nbytes, self._device)
+
+    def give_back(self, block: Tensor) -> None:
+        self._free.append(block)
+        self._free.sort(key=Tensor.numel)

@@ -1,0 +1,121 @@
+"""Cut tensors into parts that fit a staging area: small tensors are packed together, large ones go in spans."""
+
+import functools
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from torch import Tensor
+
+from shardwise import _torch
+
+Item = TypeVar("Item")
+
+# Below this, a piece costs more to handle alone than to copy once more.
+SMALL_PIECE_BYTES = 128 * 1024
+
+
+@dataclass(frozen=True)
+class Packed:
+    """Every rank's whole piece of several tensors."""
+
+    indices: tuple[int, ...]
+    pieces: tuple[int, ...]
+    start: int
+    length: int
+
+    def stage(self, sources: Sequence[Tensor | None], rows: Tensor) -> None:
+        chosen = [sources[index] for index in self.indices]
+        present = [source for source in chosen if source is not None]
+        if len(present) == len(chosen) and len({source.dtype for source in present}) == 1:
+            _torch.chunk_cat(present, rows)
+            return
+        for source, columns in zip(chosen, rows.split_with_sizes(self.pieces, dim=1), strict=True):
+            Span(0, columns.shape[1], 0, 0, columns.shape[1]).stage([source], columns)
+
+
+@dataclass(frozen=True)
+class Span:
+    """The same stretch of every rank's piece of one tensor."""
+
+    index: int
+    piece: int
+    skipped: int
+    start: int
+    length: int
+
+    def view(self, sources: Sequence[Tensor | None], rank: int) -> Tensor | None:
+        """The stretch that belongs to `rank`, without a copy; None if it includes padding."""
+        source = sources[self.index]
+        first = rank * self.piece + self.skipped
+        if source is None or first + self.length > source.numel():
+            return None
+        return source.view(-1)[first : first + self.length]
+
+    def stage(self, sources: Sequence[Tensor | None], rows: Tensor) -> None:
+        for rank in range(rows.shape[0]):
+            self.stage_row(sources, rank, rows[rank])
+
+    def stage_row(self, sources: Sequence[Tensor | None], rank: int, row: Tensor) -> None:
+        source = sources[self.index]
+        filled = 0
+        if source is not None:
+            first = rank * self.piece + self.skipped
+            stretch = source.view(-1)[first : first + self.length]
+            filled = stretch.numel()
+            row[:filled].copy_(stretch)
+        if filled < self.length:
+            row[filled:].zero_()
+
+
+Part = Packed | Span
+
+
+class Packing:
+    """The elements that each of `size` ranks gets of each tensor, padding included."""
+
+    def __init__(self, pieces: tuple[int, ...], size: int) -> None:
+        self.pieces = pieces
+        self.size = size
+        self.length = sum(pieces)
+        self._parts: dict[tuple[int, int], list[Part]] = {}
+
+    @staticmethod
+    @functools.lru_cache(maxsize=1024)
+    def of(pieces: tuple[int, ...], size: int) -> "Packing":
+        return Packing(pieces, size)
+
+    def parts(self, small: int, limit: int) -> list[Part]:
+        """Parts of at most `limit` elements per rank. Pieces of up to `small` elements are packed."""
+        if (small, limit) not in self._parts:
+            self._parts[small, limit] = list(self._cut(min(small, limit), limit))
+        return self._parts[small, limit]
+
+    def _cut(self, small: int, limit: int) -> Iterator[Part]:
+        starts = [0, *itertools.accumulate(self.pieces)]
+        filled = [index for index, piece in enumerate(self.pieces) if piece]
+        for is_small, run in itertools.groupby(filled, key=lambda index: self.pieces[index] <= small):
+            if is_small:
+                for indices in rounds(((index, self.pieces[index]) for index in run), limit):
+                    pieces = tuple(self.pieces[index] for index in indices)
+                    yield Packed(tuple(indices), pieces, starts[indices[0]], sum(pieces))
+                continue
+            for index in run:
+                piece = self.pieces[index]
+                for skipped in range(0, piece, limit):
+                    yield Span(index, piece, skipped, starts[index] + skipped, min(limit, piece - skipped))
+
+
+def rounds(sized: Iterable[tuple[Item, int]], capacity: int) -> Iterator[list[Item]]:
+    """Group consecutive items so that each group's sizes add up to at most `capacity`."""
+    group: list[Item] = []
+    used = 0
+    for item, size in sized:
+        if group and used + size > capacity:
+            yield group
+            group, used = [], 0
+        group.append(item)
+        used += size
+    if group:
+        yield group

@@ -1,0 +1,96 @@
+"""Anonymous shared memory: it has no name in /dev/shm, so nothing outlives the processes that map it."""
+
+import ctypes
+import functools
+import mmap
+import os
+import secrets
+import sys
+import weakref
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+_MAP_NORESERVE = 0x4000
+
+
+@functools.cache
+def libc() -> ctypes.CDLL:
+    library = ctypes.CDLL(None, use_errno=True)
+    library.mmap.restype = ctypes.c_void_p
+    library.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+    library.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    library.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+    return library
+
+
+def last_error() -> OSError:
+    return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+class Address(NamedTuple):
+    """What a process on the same host needs to open a segment, for as long as its maker keeps it open."""
+
+    pid: int
+    descriptor: int
+    name: str
+
+
+class Segment:
+    """An open segment. Its mappings stay valid after `close`."""
+
+    def __init__(self, descriptor: int, name: str) -> None:
+        self.address = Address(os.getpid(), descriptor, name)
+
+    @classmethod
+    def create(cls, nbytes: int) -> "Segment":
+        if sys.platform != "linux":
+            raise OSError("shared memory segments need Linux")
+        name = f"shardwise-{secrets.token_hex(8)}"
+        descriptor = os.memfd_create(name, os.MFD_CLOEXEC)
+        try:
+            os.fchmod(descriptor, 0o600)
+            # Reserving now turns a later SIGBUS into an error here.
+            os.posix_fallocate(descriptor, 0, max(nbytes, 1))
+        except OSError:
+            os.close(descriptor)
+            raise
+        return cls(descriptor, name)
+
+    @classmethod
+    def open(cls, address: Address) -> "Segment":
+        path = f"/proc/{address.pid}/fd/{address.descriptor}"
+        # On another host or in another container, the same numbers belong to a stranger.
+        if not os.readlink(path).startswith(f"/memfd:{address.name}"):
+            raise FileNotFoundError(f"{path} is not the segment {address.name}")
+        return cls(os.open(path, os.O_RDWR | os.O_CLOEXEC), address.name)
+
+    def map(self, *, copy_on_write: bool = False) -> Tensor:
+        """The segment as bytes. A copy-on-write mapping sees the others' writes and hides its own."""
+        descriptor = self.address.descriptor
+        nbytes = os.fstat(descriptor).st_size
+        flags = mmap.MAP_PRIVATE | _MAP_NORESERVE if copy_on_write else mmap.MAP_SHARED
+        # Python's own mmap keeps a descriptor open per mapping, and a large model would run out of them.
+        start = libc().mmap(None, nbytes, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0)
+        if start == ctypes.c_void_p(-1).value:
+            raise last_error()
+        memory = (ctypes.c_uint8 * nbytes).from_address(start)
+        weakref.finalize(memory, libc().munmap, start, nbytes).atexit = False
+        with torch.inference_mode(False):
+            return torch.frombuffer(memory, dtype=torch.uint8)
+
+    def close(self) -> None:
+        os.close(self.address.descriptor)
+
+
+def forget_writes(mapping: Tensor) -> None:
+    """Make a copy-on-write mapping show the segment again, where it was written to."""
+    if libc().madvise(mapping.data_ptr(), mapping.nbytes, mmap.MADV_DONTNEED):
+        raise last_error()
+
+
+def return_free_memory() -> None:
+    """glibc keeps what was freed. After weights have moved into segments, that is a second copy of them."""
+    if sys.platform == "linux" and hasattr(libc(), "malloc_trim"):
+        libc().malloc_trim(0)

@@ -1,0 +1,96 @@
+"""Collectives on memory from a special allocator: symmetric memory, the process group's, or the user's own."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardwise import _torch
+from shardwise.transport.base import Reduction, Tile, add_up
+from shardwise.transport.collective import CollectiveTransport, as_real
+from shardwise.transport.memory import Scratch
+
+
+class Comm(Protocol):
+    """One collective with its allocator, in the form of torch's `AllGather` and `ReduceScatter`."""
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor: ...
+
+    def __call__(self, *args: Any, **kwargs: Any) -> dist.Work | None: ...
+
+
+class RegisteredComm:
+    """A c10d collective on one block, which is registered with the backend when it is allocated.
+
+    Registration is collective, and symmetric kernels want the same offsets on every rank. Ranks on different paths
+    hold different gathered buffers, so only staging memory, which follows the agreed order, can be registered.
+    """
+
+    def __init__(self, device: torch.device, allocator: Callable[[int, torch.device], Tensor]) -> None:
+        self._scratch = Scratch(device, allocator)
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return self._scratch.take((size[0], dtype))[0]
+
+    def __call__(
+        self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, op: Any = None, **_: Any
+    ) -> dist.Work | None:
+        collective = _torch.all_gather_many if op is None else _torch.reduce_scatter_many
+        return collective(group, [output_tensor], [input_tensor])
+
+
+class StagedTransport(CollectiveTransport):
+    """Packs a whole unit into one buffer from `allocate`, and moves it with one call. No comm means the default."""
+
+    def __init__(
+        self,
+        group: dist.ProcessGroup,
+        device: torch.device,
+        wait: Callable[[dist.Work | None], None],
+        all_gather: Comm | None,
+        reduce_scatter: Comm | None,
+    ) -> None:
+        super().__init__(group, device, wait)
+        self._all_gather = all_gather
+        self._reduce_scatter = reduce_scatter
+
+    def gather(self, tiles: Sequence[Tile]) -> None:
+        if self._all_gather is None:
+            return super().gather(tiles)
+        for dtype in dict.fromkeys(tile.mine.dtype for tile in tiles if tile.mine.numel()):
+            kin = [tile for tile in tiles if tile.mine.dtype == dtype and tile.mine.numel()]
+            length = sum(tile.mine.numel() for tile in kin)
+            flat = self._all_gather.allocate((self.size * length,), dtype=dtype, device=kin[0].mine.device)
+            rows = flat.view(self.size, length)
+            torch.cat([tile.mine for tile in kin], out=rows[self.rank])
+            self.network_bytes += (self.size - 1) * length * dtype.itemsize
+            self._wait(
+                self._all_gather(output_tensor=flat, input_tensor=rows[self.rank], group=self._group, async_op=True)
+            )
+            _torch.split_columns(rows, [tile.rows for tile in kin])
+
+    def _reduce_one(self, reduction: Reduction) -> None:
+        if self._reduce_scatter is None:
+            return super()._reduce_one(reduction)
+        length, dtype = reduction.packing.length, reduction.dtype
+        flat = self._reduce_scatter.allocate(((self.size + 1) * length,), dtype=dtype, device=reduction.out.device)
+        staged, total = flat.split_with_sizes([self.size * length, length])
+        (part,) = reduction.packing.parts(length, length)
+        part.stage(reduction.sources, staged.view(self.size, length))
+        scale = reduction.scale
+        if dtype == torch.float16:
+            staged.mul_(scale)
+            scale = 1.0
+        self.network_bytes += (self.size - 1) * total.nbytes
+        # NCCL has symmetric kernels for SUM, so the scale is applied apart.
+        work = self._reduce_scatter(
+            output_tensor=as_real(total),
+            input_tensor=as_real(staged),
+            group=self._group,
+            op=dist.ReduceOp.SUM,
+            async_op=True,
+        )
+        self._wait(work)
+        add_up(reduction.out[:length], [total], scale, reduction.accumulate)
