@@ -15,7 +15,7 @@ from pydoc_data.topics import topics
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 HELD_OUT_TOPICS = ("assert", "bitwise", "break", "del", "global", "lambda", "raise", "while")
-PROMPT = 'The "for" statement'
+PROMPT = 'In Python, the "with" statement'
 
 
 def write_data(folder: Path) -> tuple[Path, Path]:

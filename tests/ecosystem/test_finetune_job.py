@@ -111,7 +111,7 @@ def test_crashed_job_resumes_at_another_world_size_with_each_step_once(ranks, fl
     assert (column(out, "step"), column(out, "lr")) == ([1, 2, 3, 4, 5, 6], rates)
     assert column(out) == pytest.approx(losses, rel=1e-5)
     assert "All 6 steps are done already." in ranks(1, run, flags)[0]
-    ranks(2, refused, "cosine schedule was laid out for 6 steps", flags, steps=9)
+    ranks(2, refused, "--lr-schedule cosine was laid out for 6 steps", flags, steps=9)
 
 
 def test_changed_data_or_settings_are_named_and_change_nothing(ranks, flags, tmp_path):

@@ -6,7 +6,6 @@ import math
 import os
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -24,30 +23,13 @@ from shardwise.train._checkpoints import CheckpointFolder
 from shardwise.train._feed import Data, Position, check_positive, rest_of_epoch
 from shardwise.train._interrupts import Interrupts
 from shardwise.train._model import OptimizerSource, build_optimizer, is_replicated, local_tensors, sharded
+from shardwise.train._outcomes import NonFiniteError, StepResult
 from shardwise.train._progress import Progress
 from shardwise.train._rounds import Means, Tally, buffers_restored, plan_rounds
 from shardwise.train._step_in_backward import StepInBackward
 from shardwise.world import init
 
 logger = logging.getLogger("shardwise")
-
-
-class NonFiniteError(ShardwiseError):
-    """The loss or the gradient of a step is NaN or infinite. The step was not applied."""
-
-
-@dataclass(frozen=True)
-class StepResult:
-    """One optimizer step. Everything but `seconds` is equal on all ranks."""
-
-    step: int  # counted from 1
-    loss: float  # the mean over all ranks' samples; NaN if there were none, or the caller ran backward itself
-    count: float  # samples or tokens, over all ranks
-    metrics: dict[str, float]  # means of what `loss_fn` returned beside the loss
-    grad_norm: float | None  # before clipping; None with `step_in_backward`
-    lr: float  # of the first parameter group
-    skipped: bool  # the weights did not change: a non-finite value, or nothing to count
-    seconds: float
 
 
 class Trainer:
@@ -287,7 +269,7 @@ class Trainer:
             if self._on_non_finite == "raise":
                 raise NonFiniteError(
                     f"Step {self.steps_done + 1} has loss {means.loss} and gradient norm {norm}, and was not applied. "
-                    'Lower the learning rate or check the data; on_non_finite="skip" passes over such steps.'
+                    'Lower the learning rate or check the data, or set on_non_finite (--on-non-finite) to "skip".'
                 )
         has_gradient = means.count > 0 or any(parameter.grad is not None for parameter in self.model.parameters())
         lr = float(self.optimizer.param_groups[0]["lr"])

@@ -10,7 +10,8 @@ import torch
 from shardwise.checkpoint import export
 from shardwise.fsdp import stats
 from shardwise.train._feed import Batches
-from shardwise.train._trainer import StepResult, Trainer
+from shardwise.train._outcomes import StepResult
+from shardwise.train._trainer import Trainer
 from shardwise.train.finetune import plot
 from shardwise.train.finetune.first_rank import on_first_rank
 from shardwise.train.finetune.logs import HELD_OUT, TRAINING, Line, Logs

@@ -4,7 +4,7 @@ import functools
 import inspect
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -28,7 +28,7 @@ def load_model(settings: Settings, world_size: int) -> Any:
     model = from_pretrained(
         settings.model,
         model_kwargs={"dtype": torch.bfloat16 if bf16 and settings.lora_rank else torch.float32},
-        adapt=functools.partial(_with_lora, rank=settings.lora_rank) if settings.lora_rank else None,
+        adapt=functools.partial(with_lora, rank=settings.lora_rank) if settings.lora_rank else None,
         strategy=settings.strategy,
         shard_size=settings.shard_size,
         precision="bf16" if bf16 else None,
@@ -38,11 +38,11 @@ def load_model(settings: Settings, world_size: int) -> Any:
     if settings.compile:
         for module in model.modules():
             if isinstance(module, FSDPModule | ReplicateModule) and module is not model:
-                module.compile()
+                cast(nn.Module, module).compile()
     return model
 
 
-def _with_lora(model: nn.Module, rank: int) -> nn.Module:
+def with_lora(model: nn.Module, rank: int) -> nn.Module:
     import peft
     from transformers.pytorch_utils import Conv1D
 
@@ -53,7 +53,7 @@ def _with_lora(model: nn.Module, rank: int) -> nn.Module:
         target_modules="all-linear",
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
     )
-    return peft.get_peft_model(model, config)  # type: ignore[arg-type]
+    return peft.get_peft_model(model, config)
 
 
 def count_targets(batch: Batch) -> int:

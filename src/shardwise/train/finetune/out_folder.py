@@ -89,30 +89,7 @@ class OutFolder:
     def claim(self, settings: dict[str, Any], inputs: dict[str, dict[str, str]], total_steps: int) -> None:
         """Record this run, unless it would mix with another. `inputs` gives each one's name and digest."""
         if earlier := self.earlier_run():
-            changes = [
-                f"{flag(name)} was {earlier['settings'].get(name)} and is now {value}"
-                for name, value in settings.items()
-                if earlier["settings"].get(name) != value
-            ]
-            for name, now in inputs.items():
-                before = earlier["inputs"].get(name, now)
-                # Another length or tokenizer packs the same file differently: name only the cause.
-                if before["digest"] != now["digest"] and not (
-                    changes and name != "model" and before["name"] == now["name"]
-                ):
-                    same_name = before["name"] == now["name"]
-                    how = (
-                        f"{now['name']} has other contents now"
-                        if same_name
-                        else f"was {before['name']} and is now {now['name']}"
-                    )
-                    changes.append(f"{flag(name)} {how}")
-            if not changes and settings["lr_schedule"] != "constant" and earlier["total_steps"] != total_steps:
-                changes.append(
-                    f"its {settings['lr_schedule']} schedule was laid out for {earlier['total_steps']} steps, "
-                    f"and --steps or --epochs now give {total_steps}"
-                )
-            if changes:
+            if changes := _changes(earlier, settings, inputs, total_steps):
                 raise DataError(
                     f"{self.path} holds a different run: {'; '.join(changes)}. "
                     "Undo that to resume, or choose another --out to start afresh."
@@ -138,3 +115,31 @@ class OutFolder:
             (self.path / name).rename(self.staging(old))
         self.staging(name).rename(self.path / name)
         self.clear_staging(old)
+
+
+def _changes(
+    earlier: dict[str, Any], settings: dict[str, Any], inputs: dict[str, dict[str, str]], total_steps: int
+) -> list[str]:
+    def shown(value: Any) -> str:
+        return "not given" if value is None else str(value)
+
+    changes = {
+        name: f"was {shown(earlier['settings'].get(name))} and is now {shown(value)}"
+        for name, value in settings.items()
+        if earlier["settings"].get(name) != value
+    }
+    for name, now in inputs.items():
+        before = earlier["inputs"].get(name, now)
+        if before["digest"] == now["digest"]:
+            continue
+        if before["name"] != now["name"]:
+            changes[name] = f"was {before['name']} and is now {now['name']}"
+        # A data file is known by its tokens, which these three change too.
+        elif name == "model" or not changes.keys() & {"model", "seq_len", "text_column"}:
+            changes[name] = f"{now['name']} has other contents now"
+    if not changes and settings["lr_schedule"] != "constant" and earlier["total_steps"] != total_steps:
+        changes["lr_schedule"] = (
+            f"{settings['lr_schedule']} was laid out for {earlier['total_steps']} steps, "
+            f"and --steps or --epochs now give {total_steps}"
+        )
+    return [f"{flag(name)} {change}" for name, change in changes.items()]

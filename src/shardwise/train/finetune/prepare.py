@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import hashlib
+import importlib
 import json
 import re
 from collections.abc import Callable, Iterator
@@ -26,8 +27,46 @@ def check_paths(settings: Settings) -> None:
         if not path.is_file():
             problem = "is not a regular file" if path.exists() else "does not exist"
             raise DataError(f"{flag(name)} {path} {problem}.")
-    if not Path(settings.model).is_dir() and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", settings.model):
-        raise DataError(f"--model {settings.model} is neither a folder nor a Hugging Face model id.")
+    _check_model_name(settings.model)
+
+
+def _check_model_name(name: str) -> None:
+    if not Path(name).is_dir() and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+        raise DataError(f"--model {name} is neither a folder nor a Hugging Face model id.")
+    if Path(name).is_dir() and not Path(name, "config.json").is_file():
+        raise DataError(f"--model {name} has no config.json. Name a folder that save_pretrained wrote.")
+
+
+def load_config(name: str, seq_len: int) -> Any:
+    """The config of a causal language model that takes sequences of `seq_len`."""
+    _check_model_name(name)
+    import transformers
+
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:  # transformers and the hub's client share no base class
+        what = "cannot be read" if Path(name).is_dir() else "is no folder here, and cannot be fetched from the hub"
+        raise DataError(f"--model {name} {what}: {_first_line(error)}") from error
+    masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder or masked:
+        raise DataError(f"--model {name} is a {config.model_type}, not a causal language model. Use shardwise.Trainer.")
+    limit = next(filter(None, (getattr(config.get_text_config(), key, None) for key in _POSITION_LIMITS)), 0)
+    if 0 < limit < seq_len:
+        raise DataError(f"--seq-len {seq_len} is beyond the {limit} positions of {name}. Lower it.")
+    return config
+
+
+def _load_tokenizer(name: str) -> Any:
+    import transformers
+
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:
+        raise DataError(f"--model {name} has no tokenizer that loads: {_first_line(error)}") from error
+    # With no files to read, transformers builds a tokenizer that has only its special tokens.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise DataError(f"--model {name} has no tokenizer files. Save the tokenizer into that folder too.")
+    return tokenizer
 
 
 class Preparation:
@@ -43,7 +82,9 @@ class Preparation:
     def run(self) -> None:
         settings = self._settings
         check_paths(settings)
-        vocabulary = self._load_config_and_tokenizer()
+        importlib.import_module("matplotlib")  # Its absence would otherwise show only when training has ended.
+        vocabulary = load_config(settings.model, settings.seq_len).get_text_config().vocab_size
+        self.tokenizer = _load_tokenizer(settings.model)
         self._stack.enter_context(self._out.locked())
         self._out.earlier_run()
         inputs = {"model": {"name": settings.model, "digest": _model_digest(settings.model)}}
@@ -54,37 +95,6 @@ class Preparation:
         if template := packed["data"]["added_chat_template"]:
             self.tokenizer.chat_template = template
             self._note("The tokenizer has no chat template, so a plain one is used and exported with it.")
-
-    def _load_config_and_tokenizer(self) -> int:
-        import transformers
-
-        name = self._settings.model
-        if Path(name).is_dir() and not Path(name, "config.json").is_file():
-            raise DataError(f"--model {name} has no config.json. Name a folder that save_pretrained wrote.")
-        try:
-            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        except Exception as error:  # transformers and the hub's client share no base class
-            what = "cannot be read" if Path(name).is_dir() else "is no folder here, and cannot be fetched from the hub"
-            raise DataError(f"--model {name} {what}: {_first_line(error)}") from error
-        is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(
-            config, "is_decoder", False
-        )
-        if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder or is_encoder:
-            raise DataError(
-                f"--model {name} is a {config.model_type}, not a causal language model. Use shardwise.Trainer."
-            )
-        text_config = config.get_text_config()
-        limit = next(filter(None, (getattr(text_config, key, None) for key in _POSITION_LIMITS)), 0)
-        if 0 < limit < self._settings.seq_len:
-            raise DataError(f"--seq-len {self._settings.seq_len} is beyond the {limit} positions of {name}. Lower it.")
-        try:
-            self.tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        except Exception as error:
-            raise DataError(f"--model {name} has no tokenizer that loads: {_first_line(error)}") from error
-        # With no files to read, transformers builds a tokenizer that has only its special tokens.
-        if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
-            raise DataError(f"--model {name} has no tokenizer files. Save the tokenizer into that folder too.")
-        return int(text_config.vocab_size)
 
     def _packed(self, name: str, path: Path, vocabulary: int) -> dict[str, Any]:
         """Tokenise `path`, unless the folder has its tokens from an earlier start."""

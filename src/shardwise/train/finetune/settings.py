@@ -61,7 +61,7 @@ class Settings:
     offload: bool = _setting(False, "Keep shards and optimizer state in CPU memory.")
     step_in_backward: bool = _setting(False, "Update each unit as its gradient arrives. Needs --max-grad-norm 0.")
     compile: bool = _setting(False, "Compile each block with torch.compile.")
-    text_column: str | None = _setting(None, "The column that holds the text, if it is not called text.")
+    text_column: str | None = _setting(None, "The column that holds the text, if it is not called text.", fixed=True)
     encoding: str | None = _setting(None, "Encoding of the data files, if it is not UTF-8 or UTF-16.")
     eval_data: Path | None = _setting(None, "Held-out data, whose loss is measured before and after training.")
     eval_every: int | None = _setting(None, "Also measure the held-out loss every so many steps.", least=1)
