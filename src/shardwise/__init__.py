@@ -3,6 +3,7 @@
 from shardwise import optim, testing
 from shardwise.buffer import DBuffer
 from shardwise.checkpoint import export, full_state_dict, load, save
+from shardwise.diagnose import verify
 from shardwise.errors import (
     CheckpointError,
     DataError,
@@ -71,4 +72,5 @@ __all__ = [
     "share_comm_ctx",
     "stats",
     "testing",
+    "verify",
 ]

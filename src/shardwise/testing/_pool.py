@@ -26,7 +26,8 @@ from shardwise.testing._rank import DUMP_STACK, serve
 
 _START_SECONDS = 300.0
 _CAUSE_SECONDS = 2.0  # How long a rank's "my peer has gone" waits for that peer's own account.
-_preloaded = ["torch", "torch.distributed.tensor", "torch.distributed.fsdp", "torch._dynamo"]
+SLOW_IMPORTS = ("torch", "torch.distributed.tensor", "torch.distributed.fsdp", "torch._dynamo", "shardwise")
+_preloaded = [*SLOW_IMPORTS]
 
 
 def preload(modules: Iterable[str]) -> None:

@@ -1,0 +1,54 @@
+"""How much memory this process uses, in a form that can be summed over ranks."""
+
+import ctypes
+import gc
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+_ROLLUP = Path("/proc/self/smaps_rollup")
+
+
+def used_bytes(device: torch.device) -> int:
+    """Return the memory allocated on a GPU, or on the CPU the proportional set size (0 where Linux's is missing).
+
+    A page that several processes map counts a fraction in each. Mapped library files are left out.
+    """
+    if device.type == "cuda":
+        return torch.cuda.memory_allocated(device)
+    if not _ROLLUP.exists():
+        return 0
+    fields = dict(line.split()[:2] for line in _ROLLUP.read_text().splitlines()[1:])
+    return 1024 * (int(fields["Pss:"]) - int(fields.get("Pss_File:", 0)))
+
+
+def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
+    """Return the most memory in use while `work` runs. Sampling slows the CPU, so do not time the same call."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        work()
+        return torch.cuda.max_memory_allocated(device)
+    samples = [used_bytes(device)]
+    done = threading.Event()
+
+    def sample() -> None:
+        while not done.wait(0.002):
+            samples.append(used_bytes(device))
+
+    sampler = threading.Thread(target=sample)
+    sampler.start()
+    try:
+        work()
+    finally:
+        done.set()
+        sampler.join()
+    return max(*samples, used_bytes(device))
+
+
+def return_freed_memory() -> None:
+    """Hand what has been freed back to the system, so that set-up does not count as part of a step."""
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
