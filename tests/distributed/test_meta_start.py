@@ -1,3 +1,6 @@
+import os
+import re
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -51,6 +54,38 @@ def _same_as_unsharded(options):
 )
 def test_meta_model_gets_the_weights_that_rank_0s_seed_gives_the_unsharded_one(ranks, size, options):
     ranks(size, _same_as_unsharded, options)
+
+
+def _tied():
+    model = on_meta(Net)
+    torch.manual_seed(0)
+    assert_identical(weights_and_buffers(sw.shard(model)), weights_and_buffers(net(0)))
+
+
+def test_tied_weight_starts_as_its_first_layer_would(ranks):
+    ranks(2, _tied)
+
+
+def _initialised_after_sharding():
+    def two_linears():
+        return nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 6))
+
+    def initialise(model):
+        torch.manual_seed(0)
+        for layer in model:
+            layer.reset_parameters()
+        nn.init.normal_(model[1].bias.data)
+        return weights_and_buffers(model)
+
+    model = on_meta(two_linears)
+    for module in (*model, model):
+        sw.fully_shard(module)
+    assert_identical(initialise(model.to_empty(device="cpu")), initialise(two_linears()))
+
+
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_layers_initialised_after_sharding_get_the_unsharded_weights(ranks, size):
+    ranks(size, _initialised_after_sharding)
 
 
 def _real_on_rank_0():
@@ -135,3 +170,24 @@ def _allocating_init_fn():
 
 def test_init_fn_may_call_to_empty_but_must_then_set_values(ranks):
     ranks(2, _allocating_init_fn)
+
+
+def _growth(is_real):
+    def mib(field):
+        return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+    def build():
+        return nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(24)))
+
+    sw.shard(on_meta(layers))  # Loads the code.
+    model = build() if is_real and dist.get_rank() == 0 else on_meta(build)
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    before = mib("VmRSS")
+    sw.shard(model)
+    return mib("VmHWM") - before
+
+
+@pytest.mark.skipif(not os.access("/proc/self/clear_refs", os.W_OK), reason="needs Linux's peak memory counter")
+@pytest.mark.parametrize("real_on_rank_0", [False, True])
+def test_each_rank_grows_by_its_shard_and_at_most_two_tensors(ranks, real_on_rank_0):
+    assert max(ranks(4, _growth, real_on_rank_0)) <= 24 + 2 * 4

@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from shardwise.checkpoint.folders import make_folder, sync
+from shardwise.checkpoint.heap import trim_heap
 from shardwise.errors import CheckpointError
 
 _STAGING_PREFIX = ".export-partial-"
@@ -85,3 +86,4 @@ class WeightFiles:
         sync(path)  # Now, or the other ranks would wait for all the files at once.
         self._written.append(list(self._held))
         self._held = {}
+        trim_heap(self._total_bytes)

@@ -45,19 +45,13 @@ def initialise(
     owners = _transformers_owners(model, None)
     with stand_ins.in_place(), _first_ranks_random_numbers(pieces), torch.device("cpu"):
         for module in modules:
-            run = functools.partial(stand_ins.run, reach=reach[module])
             owner = owners[module]
-            if owner is not None:
-                run(functools.partial(_transformers_init, owner, module))
-            if owner is None or not all(map(stand_ins.is_set, own[module])):
-                run(functools.partial(_reset, module))
-                if owner is not None:
-                    run(functools.partial(_transformers_init, owner, module))
-            if is_instance(module, "peft.tuners.lora.layer", "LoraLayer"):
-                run(functools.partial(_reset_lora, model, module))
-        for module in modules if init_fn is not None else ():
-            assert init_fn is not None
-            stand_ins.run(functools.partial(init_fn, module), reach[module])
+            with stand_ins.ties_cut(reach[module], module if owner is None else None):
+                for initialiser in _initialisers(model, module, owner, map(stand_ins.is_set, own[module])):
+                    stand_ins.run(initialiser, reach[module])
+        if init_fn is not None:
+            for module in modules:
+                stand_ins.run(functools.partial(init_fn, module), reach[module])
     if unset := [weight.name for weight in plain if not stand_ins.is_set(weight)]:
         raise UsageError(
             f"nothing initialised {listed(unset)}, which the model has on the meta device. Set each in its module's "
@@ -81,6 +75,20 @@ def refuse_meta_attributes(model: nn.Module) -> None:
             f"nothing initialised {listed(names)}: a plain attribute on the meta device. "
             "Register it with register_buffer(), or create it with device='cpu'."
         )
+
+
+def _initialisers(
+    model: nn.Module, module: nn.Module, owner: Any, are_set: Iterator[bool]
+) -> Iterator[Callable[[], object]]:
+    """What a module's constructor would have run. Each has run before the lazy `are_set` is read."""
+    if owner is not None:
+        yield functools.partial(_transformers_init, owner, module)
+    if owner is None or not all(are_set):
+        yield functools.partial(_reset, module)
+        if owner is not None:  # It may have set only some of the weights, and has the last word on those.
+            yield functools.partial(_transformers_init, owner, module)
+    if is_instance(module, "peft.tuners.lora.layer", "LoraLayer"):
+        yield functools.partial(_reset_lora, model, module)
 
 
 def _reset(module: Any) -> None:

@@ -16,10 +16,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from shardwise._torch import OperatorWatcher
+from shardwise.checkpoint.heap import trim_heap
 from shardwise.errors import UsageError
 from shardwise.wrap.weights import Pieces, Weight
 
-MIN_RESIDENT_BYTES = 8 << 20
+MIN_RESIDENT_BYTES = 1 << 20
 
 _OVERWRITING = {"copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_", "random_", "exponential_"}
 
@@ -28,9 +29,9 @@ _OVERWRITING = {"copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_", 
 class _StandIn:
     weight: Weight
     data: Tensor
+    shown: Tensor  # what the model holds
     keeps_values: bool  # It had values before, so whatever is written to it is dropped.
     is_set: bool  # Every element has a value.
-    shown: Tensor | None = None
 
 
 class StandIns:
@@ -39,11 +40,12 @@ class StandIns:
         self._all: dict[Weight, _StandIn] = {}
         self._by_storage: dict[torch.UntypedStorage, _StandIn] = {}
         self._resident: dict[_StandIn, None] = {}  # least recently used first
+        self._decoys: dict[tuple[nn.Module, str], Tensor] = {}
         for weight in weights:
             data = torch.empty(weight.original.shape, dtype=weight.original.dtype, device="cpu")
-            stand_in = _StandIn(weight, data, weight.has_values, weight.has_values or not data.numel())
+            shown = _as_shown(weight, data, weight.has_values)
+            stand_in = _StandIn(weight, data, shown, weight.has_values, weight.has_values or not data.numel())
             self._all[weight] = self._by_storage[data.untyped_storage()] = stand_in
-            _make_shown(stand_in)
             data.untyped_storage().resize_(0)
         self._budget = max([MIN_RESIDENT_BYTES, *(stand_in.data.nbytes for stand_in in self._all.values())])
 
@@ -52,7 +54,6 @@ class StandIns:
         """Afterwards each weight that was initialised has its piece, and the model has its own tensors again."""
         try:
             for stand_in in self._all.values():
-                assert stand_in.shown is not None
                 stand_in.weight.put(stand_in.shown)
             yield
             for stand_in in list(self._resident):
@@ -66,10 +67,33 @@ class StandIns:
         with torch.no_grad(), OperatorWatcher(self._before), _EmptyIsNan():
             initialiser()
         for weight in reach:
-            for place in weight.places:
+            for place in (place for place in weight.places if place not in self._decoys):
                 held, stand_in = weight.held(place), self._all[weight]
                 if held is None or held is not stand_in.shown or self._owner(held) is not stand_in:
                     self._adopt(stand_in, held)
+
+    @contextmanager
+    def ties_cut(self, weights: list[Weight], module: nn.Module | None) -> Iterator[None]:
+        """Hide tied weights that are set from their later users: those in `module`, or all.
+
+        A constructor initialises each layer and then ties them, so the first one's values stay.
+        """
+        decoys = [
+            (weight, place)
+            for weight in weights
+            for place in weight.places[1:]
+            if module in (None, place[0]) and place[0] is not weight.places[0][0] and self.is_set(weight)
+        ]
+        for weight, place in decoys:
+            scratch = torch.empty_like(self._all[weight].data)
+            self._decoys[place] = _as_shown(weight, scratch, is_done=True)
+            weight.put(self._decoys[place], [place])
+        try:
+            yield
+        finally:
+            self._decoys.clear()
+            for weight, place in decoys:
+                weight.put(self._all[weight].shown, [place])
 
     def _owner(self, tensor: Tensor) -> _StandIn | None:
         return self._by_storage.get(tensor.untyped_storage()) if tensor.layout == torch.strided else None
@@ -117,6 +141,7 @@ class StandIns:
         del self._resident[stand_in]
         if stand_in.data.untyped_storage().resizable():
             stand_in.data.untyped_storage().resize_(0)
+            trim_heap(stand_in.data.nbytes)
 
     def _adopt(self, stand_in: _StandIn, new: Tensor | None) -> None:
         if new is None or new.is_meta or new.shape != stand_in.data.shape:
@@ -132,7 +157,8 @@ class StandIns:
             stand_in.data.copy_(new.clone() if self._owner(new) else new)
         if _can_be_nan(new) and not stand_in.keeps_values:
             stand_in.is_set = False  # Until it is seen to hold no NaN: `new` may come from `to_empty`.
-        stand_in.weight.put(_make_shown(stand_in))
+        stand_in.shown = _as_shown(stand_in.weight, stand_in.data, stand_in.keeps_values)
+        stand_in.weight.put(stand_in.shown)
 
 
 class _EmptyIsNan(TorchFunctionMode):
@@ -143,15 +169,11 @@ class _EmptyIsNan(TorchFunctionMode):
         return result.fill_(torch.nan) if func is torch.empty_like and _can_be_nan(result) else result
 
 
-def _make_shown(stand_in: _StandIn) -> Tensor:
+def _as_shown(weight: Weight, data: Tensor, is_done: bool) -> Tensor:
     """A second tensor over the same storage, since `weight.data = ...` would point this one elsewhere."""
-    original = stand_in.weight.original
-    shown = (
-        nn.Parameter(stand_in.data, original.requires_grad) if stand_in.weight.is_parameter else stand_in.data.detach()
-    )
-    if stand_in.keeps_values:
+    shown = nn.Parameter(data, weight.original.requires_grad) if weight.is_parameter else data.detach()
+    if is_done:
         shown._is_hf_initialized = True  # type: ignore[attr-defined]  # transformers then skips it.
-    stand_in.shown = shown
     return shown
 
 

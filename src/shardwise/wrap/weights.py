@@ -1,6 +1,5 @@
 """A model's parameters and buffers on their way into the shards."""
 
-import mmap
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -11,12 +10,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from shardwise.checkpoint.boxes import Box, as_bytes, box_of, local
+from shardwise.checkpoint.heap import trim_heap
 from shardwise.wrap.options import device_of
 
 # Fills a tensor with one part of a weight that is stored elsewhere.
 Reader = Callable[[Tensor, Box], None]
-
-_OWN_MAPPING_BYTES = 1 << 18
 
 
 @dataclass(eq=False)
@@ -37,8 +35,8 @@ class Weight:
     def held(self, place: tuple[nn.Module, str]) -> Tensor | None:
         return self._table(place[0]).get(place[1])
 
-    def put(self, tensor: Tensor) -> None:
-        for module, name in self.places:
+    def put(self, tensor: Tensor, places: list[tuple[nn.Module, str]] | None = None) -> None:
+        for module, name in places or self.places:
             self._table(module)[name] = tensor
 
     def _table(self, module: nn.Module) -> dict[str, Tensor | None]:
@@ -66,7 +64,7 @@ class Pieces:
     def keep(self, weight: Weight, whole: Tensor) -> None:
         part = self._part(weight, whole)
         if weight.piece is None:
-            weight.piece = _returnable(part)
+            weight.piece = torch.empty(part.shape, dtype=part.dtype, device="cpu")
         weight.piece.copy_(part)
 
     def take_from_first_rank(self, weight: Weight) -> None:
@@ -82,6 +80,8 @@ class Pieces:
         for group in self._groups(whole):
             dist.broadcast(as_bytes(whole), group=group, group_src=0)
         self.keep(weight, whole)
+        del whole
+        trim_heap(mine.nbytes)
 
     def assemble(self, weight: Weight, whole: Tensor) -> None:
         """Fill `whole` from all ranks' pieces. All ranks of the mesh call this."""
@@ -109,13 +109,6 @@ class Pieces:
     def _groups(self, whole: Tensor) -> list[dist.ProcessGroup]:
         axes = [axis for axis in range(self.mesh.ndim) if self.mesh.size(axis) > 1 and whole.numel()]
         return [self.mesh.get_group(axis) for axis in axes]
-
-
-def _returnable(like: Tensor) -> Tensor:
-    """Host memory that goes back to the system when freed. From the heap, pieces would stay beside their shards."""
-    if like.nbytes < _OWN_MAPPING_BYTES:
-        return torch.empty(like.shape, dtype=like.dtype, device="cpu")
-    return torch.frombuffer(mmap.mmap(-1, like.nbytes, flags=mmap.MAP_PRIVATE), dtype=like.dtype).view(like.shape)
 
 
 def prepare_parameter(weight: Weight, dtype: torch.dtype) -> None:
@@ -148,6 +141,7 @@ def fill_shard(weight: Weight) -> None:
     elif weight.piece is not None and weight.piece.numel():
         local(shard).copy_(weight.piece)
     weight.original, weight.piece, weight.reader = shard, None, None
+    trim_heap(shard.nbytes)
 
 
 def fill_buffer(weight: Weight, device: torch.device) -> None:

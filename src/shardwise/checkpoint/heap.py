@@ -1,0 +1,16 @@
+"""Give freed memory back to the system while whole tensors pass through a rank.
+
+glibc keeps freed blocks of up to 32 MiB in its heap, where small allocations split them so that the next tensor no
+longer fits. Measured on a 1 GB model, a rank that held one tensor at a time grew by nearly the whole model.
+"""
+
+import ctypes
+
+_WORTHWHILE_BYTES = 1 << 18
+
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+
+
+def trim_heap(freed_bytes: int) -> None:
+    if _malloc_trim is not None and freed_bytes >= _WORTHWHILE_BYTES:
+        _malloc_trim(ctypes.c_size_t(0))
