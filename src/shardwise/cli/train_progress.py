@@ -15,6 +15,7 @@ from shardwise.train.finetune.job import Display
 from shardwise.train.finetune.logs import Line
 
 _SECONDS_BETWEEN_LINES = 5
+_SECONDS_BETWEEN_REDRAWS = 0.1
 
 
 @contextlib.contextmanager
@@ -62,6 +63,7 @@ class _Lines:
 class _Bar:
     def __init__(self) -> None:
         self._pace = _Pace()
+        self._drawn = -math.inf
         columns = (TextColumn("{task.completed}/{task.total}"), BarColumn(None), TextColumn("{task.description}"))
         # No thread that redraws: it would take time from rank 0, and all ranks would wait for that.
         self._progress = Progress(*columns, console=Console(), auto_refresh=False, expand=True)
@@ -74,7 +76,10 @@ class _Bar:
         if not self._progress.tasks:
             self._progress.add_task(description, total=total_steps, completed=line["step"])
             self._progress.start()
-        self._progress.update(self._progress.task_ids[0], completed=line["step"], description=description, refresh=True)
+        self._progress.update(self._progress.task_ids[0], completed=line["step"], description=description)
+        if time.monotonic() - self._drawn >= _SECONDS_BETWEEN_REDRAWS:
+            self._drawn = time.monotonic()
+            self._progress.refresh()
         if line["step"] == total_steps:
             self.close()
 

@@ -53,7 +53,10 @@ def with_lora(model: nn.Module, rank: int) -> nn.Module:
         target_modules="all-linear",
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
     )
-    return peft.get_peft_model(model, config)
+    try:
+        return peft.get_peft_model(model, config)
+    except ValueError as error:
+        raise DataError(f"--lora-rank cannot be used with {type(model).__name__}: {error}") from error
 
 
 def count_targets(batch: Batch) -> int:
