@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.fsdp
 from torch import Tensor, nn
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.distributed._composable import replicate_with_fsdp as _replicate
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
@@ -62,6 +63,8 @@ def dcp_storage_info(file: str, offset: int, length: int) -> object:
 
 def shapes_only() -> "torch._subclasses.FakeTensorMode":
     """A context in which tensors have no data, yet kernels are chosen as on their device (unlike on `meta`)."""
+    import logging
+
     logging.getLogger("torch._subclasses.fake_tensor").setLevel(logging.CRITICAL)  # It logs what it also raises.
     return torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True)
 
@@ -154,14 +157,30 @@ def allow_foreach(tensor_class: type[Tensor]) -> None:
     _foreach_utils._foreach_supported_types.append(tensor_class)
 
 
+_UNCHANGED = contextlib.nullcontext()
+
+
+def unobserved() -> contextlib.AbstractContextManager[None]:
+    """Step out of whatever the model's forward runs under that would claim the engine's own operations.
+
+    `torch.func` would wrap new buffers, and inference mode would leave them read-only. Selective checkpointing
+    replays a forward's operations by count, and a gather is not repeated in recompute.
+    """
+    if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
+        return _step_out()
+    return _step_out() if torch.is_inference_mode_enabled() else _UNCHANGED
+
+
 @contextlib.contextmanager
-def outside_selective_checkpoint() -> Iterator[None]:
-    """Selective checkpointing replays a forward's operations by count, and a gather is not repeated in recompute."""
+def _step_out() -> Iterator[None]:
     modes = _python_dispatch._get_current_dispatch_mode_stack()
-    if any(type(mode).__module__ == "torch.utils.checkpoint" for mode in modes):
-        with _python_dispatch._disable_current_modes():
-            yield
-    else:
+    replays = any(type(mode).__module__ == "torch.utils.checkpoint" for mode in modes)
+    with (
+        _python_dispatch._disable_current_modes() if replays else _UNCHANGED,
+        temporarily_clear_interpreter_stack(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+    ):
         yield
 
 

@@ -376,7 +376,7 @@ def several_bases():
     import abc
     from typing import Generic, TypeVar
 
-    class Abstract(abc.ABC, Generic[TypeVar("T")]):  # noqa: B024
+    class Abstract(abc.ABC, Generic[TypeVar("T")]):
         __slots__ = ("extra",)
 
     class Mixed(Abstract, nn.Sequential):

@@ -47,7 +47,7 @@ class Pass:
         self.is_open = False
         self.is_abandoned = False
         self._worker = worker
-        self._key: Hashable = None
+        self.key: Hashable = None
         self._steps: list[Step] = []
         self._cursor = 0
         self._needed = 0
@@ -71,7 +71,7 @@ class Pass:
 
     def open(self, key: Hashable, value: Any) -> Values:
         """Passes with the same `key` share a plan. Returns the ranks' values."""
-        self._key = key
+        self.key = key
         digest, steps = self.coordinator.plans.recall(key, self._worker.facts)
         notes = self.confer([digest, value], about="")
         self._steps = steps if all(note[0] == digest for note, _ in notes) else []
@@ -176,7 +176,7 @@ class Pass:
 
     def _remember(self, needed: int) -> None:
         order = [step.transfer for index, step in enumerate(self._steps) if needed >> index & 1]
-        self.coordinator.plans.remember(self._key, order)
+        self.coordinator.plans.remember(self.key, order)
 
 
 class StaticPass(Pass):

@@ -227,11 +227,14 @@ class Bundle:
         if self.users or self.lease or self.phase is Phase.ARRIVING:
             return
         self.stage.hide()
-        for weights in self.moving:
-            weights.release()
-        # Also where the memory had to stay: who refers to it may differ by rank, and what a rank needs must not.
+        # Also where the memory has to stay: who refers to it may differ by rank, and what a rank needs must not.
         if self.phase is Phase.GATHERED:
             self.advance(Phase.SHARDED)
+        if not self.release() and self.in_pass():
+            self.crew.lingering.add(self)
+
+    def release(self) -> bool:
+        return self.phase is Phase.SHARDED and all([weights.release() for weights in self.moving])
 
     def drop(self) -> None:
         """End any lease, so that the next use gathers afresh."""
@@ -291,15 +294,6 @@ class Bundle:
     @property
     def has_hooks(self) -> bool:
         return any(slot.sharded._post_accumulate_grad_hooks for slot in self.slots)
-
-    def hold_gradients(self) -> None:
-        """With sync off, gradients stay with autograd, unless they are to be added up in another dtype."""
-        for gradients in self.gradients:
-            dtype = gradients.reduce_dtype
-            if dtype != self.settings.compute_dtype(gradients.slots[0].sharded.dtype):
-                for slot in gradients.slots:
-                    gradient = slot.take_gradient()
-                    slot.unreduced = None if gradient is None else gradient.to(dtype)
 
     def forget_deferred(self, slot: Slot) -> None:
         if self.used:

@@ -41,12 +41,13 @@ class Crew:
         self._reserves: weakref.WeakValueDictionary[torch.device, Reserve] = weakref.WeakValueDictionary()
         # These last for one pass.
         self.touched: dict[Bundle, None] = {}
+        self.lingering: set[Bundle] = set()
         self.prepared: set[Bundle] = set()
         self.settled: set[Bundle] = set()
         self._reduced: dict[Bundle, None] = {}
         self._reducing: collections.deque[tuple[Handle, bool, list[tuple[Gradients, Delivery]]]] = collections.deque()
         self._unflushed: dict[int, Route] = {}
-        self._host_reads: Handle | None = None
+        self._host_reads: dict[int, Handle] = {}
 
     @staticmethod
     def of(coordinator: Coordinator) -> "Crew":
@@ -72,7 +73,7 @@ class Crew:
         if reserve is None:
             reserve = self._reserves[device] = Reserve(device)
             weakref.finalize(reserve, self._trim).atexit = False
-        with torch.inference_mode(False), torch.no_grad(), _torch.outside_selective_checkpoint():
+        with torch.no_grad(), _torch.unobserved():
             bundle.bind(route, reserve)
 
     def _trim(self) -> None:
@@ -110,7 +111,9 @@ class Crew:
     def reduce(self, bundle: Bundle) -> None:
         """See to whatever gradients the bundle has on this rank."""
         if not bundle.syncs:
-            return bundle.hold_gradients()
+            for gradients in bundle.gradients:
+                gradients.hold()
+            return
         if bundle.has_gradient and not any(slot.has_unreduced() for slot in bundle.slots if slot.trainable):
             bundle.has_gradient = False
         if bundle.has_gradient or (bundle.deferred and not bundle.defers):
@@ -170,10 +173,9 @@ class Crew:
         for bundle in self.touched:
             bundle.await_arrival()
         self._finish_reduces()
-        if self._host_reads is not None:
-            # After the pass the host may write to offloaded shards, so the device must have read them.
-            self._host_reads.wait(on_host=True)
-            self._host_reads = None
+        # After the pass the host may write to offloaded shards, so the device must have read them.
+        while self._host_reads:
+            self._host_reads.popitem()[1].wait(on_host=True)
 
     def _finish_reduces(self) -> None:
         self._await_reduces(keep=0)
@@ -184,7 +186,10 @@ class Crew:
     def _start_gathers(self, bundles: list[Bundle], *, again: bool) -> None:
         # A rank that is using the weights right now still owes the others its part, and takes theirs elsewhere.
         fresh = [bundle for bundle in bundles if bundle.phase is Phase.SHARDED]
-        with torch.inference_mode(False), _torch.outside_selective_checkpoint():
+        # A backend's threads may still have held a buffer when its release was first tried.
+        while self.lingering:
+            self.lingering.pop().release()
+        with _torch.unobserved():
             targets = [
                 (weights, weights.reallocate() if bundle in fresh else weights.new_wholes())
                 for bundle in bundles
@@ -203,7 +208,7 @@ class Crew:
         if len(fresh) < len(bundles):
             handle.wait()
         if bundles[0].settings.offload:
-            self._host_reads = handle
+            self._host_reads[id(bundles[0].route)] = handle
 
     def _start_reduces(self, bundles: list[Bundle], *, defer: bool) -> None:
         first, route = bundles[0], bundles[0].route
@@ -289,9 +294,18 @@ class Crew:
                 continue
             bundle.await_arrival()
             bundle.tidy()
-        for collection in (self.touched, self.prepared, self.settled, self._reduced, self._reducing, self._unflushed):
+        for collection in (
+            self.touched,
+            self.lingering,
+            self.prepared,
+            self.settled,
+            self._reduced,
+            self._reducing,
+            self._unflushed,
+        ):
             collection.clear()
-        self.current = self.open_late = self._host_reads = None
+        self.current = self.open_late = None
+        self._host_reads.clear()
         self.coordinator.watch.activity, self.coordinator.watch.place = None, ""
 
 
@@ -326,7 +340,7 @@ def _run(
             left, weight = left - share, weight - size
 
     started = time.perf_counter()
-    with jobs.label(verb, lambda: ", ".join(bundle.name for bundle in bundles)), _torch.outside_selective_checkpoint():
+    with jobs.label(verb, lambda: ", ".join(bundle.name for bundle in bundles)), _torch.unobserved():
         handle = run(counted)
     bundles[0].tally.wait_seconds += time.perf_counter() - started
     return handle

@@ -79,7 +79,9 @@ class Gradients:
         self._replicas = [axis for axis in axes[1:] if axis.size > 1]
         self._settings = settings
         self._dtype = slots[0].sharded.dtype
-        self.reduce_dtype = settings.reduce_dtype(self._dtype)
+        self._compute_dtype = slots[0].compute_dtype(settings)
+        wanted = settings.precision.reduce_dtype if self._dtype.is_floating_point else None
+        self.reduce_dtype = wanted or self._compute_dtype
         self._layout = layout_of(slots, self._scatter.size, 1)
         self._packing = Packing.of(self._layout.pieces, self._scatter.size)
         multiple = math.prod(axis.size for axis in self._replicas)
@@ -108,6 +110,12 @@ class Gradients:
                     gradient = tiling.as_source(self._layout, index, gradient)
             sources.append(gradient)
         return sources, used
+
+    def hold(self) -> None:
+        """With sync off, gradients stay with autograd, unless they are to be added up in another dtype."""
+        for slot in self.slots if self.reduce_dtype != self._compute_dtype else ():
+            gradient = slot.take_gradient()
+            slot.unreduced = None if gradient is None else gradient.to(self.reduce_dtype)
 
     def defer(self, sources: Sequence[Tensor | None], scale: float) -> Delivery:
         accumulate = self._deferred is not None

@@ -25,7 +25,7 @@ def unshard(unit: Unit) -> None:
     # Within a pass the peers leave shared memory alone, so no copy is needed there.
     lease = Lease.FOR_BACKWARD if any(bundle.in_pass() for bundle in unit.own) else Lease.PINNED
     scope = Scope()
-    with scope.running():
+    with scope.closing():
         scope.admit_forward(unit, f"unshard of {unit.name}", "unshard", only=unit.own)
         for bundle in unit.own:
             bundle.crew.gather(bundle)
@@ -43,7 +43,7 @@ def show_for_split_backward(root: Unit) -> None:
         return
     root.has_run = False
     backward = Backward()
-    with backward.running():
+    with backward.closing():
         backward.admit(root, reaches_all_leaves=False)
         for bundle in root.tree():
             bundle.crew.gather(bundle)
@@ -84,7 +84,7 @@ def _copy_tree(root: Unit, writeback: bool) -> dict[Slot, nn.Parameter]:
     hooks.refresh(root)
     copies = {}
     scope = Scope()
-    with scope.running(), torch.inference_mode(False):
+    with scope.closing(), torch.inference_mode(False):
         scope.admit_forward(root, f"gathered({root.name}, writeback={writeback})", "gathered")
         for bundle in root.tree():
             assert bundle.route is not None

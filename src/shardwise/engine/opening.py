@@ -33,7 +33,7 @@ def begin_pass(crew: Crew, bundles: Sequence[Bundle], what: str, *, is_backward:
 
 def prepare(crew: Crew, bundles: Sequence[Bundle]) -> None:
     """This rank's own part, before it meets the others and they read its shards."""
-    with _torch.no_torch_function(), torch.no_grad(), _torch.outside_selective_checkpoint():
+    with _torch.no_torch_function(), torch.no_grad(), _torch.unobserved():
         for bundle in bundles:
             if bundle.route is not None and bundle.stage.is_shown:
                 bundle.check_unedited()
@@ -62,17 +62,16 @@ def needs_no_peer(root: Unit, bundles: Sequence[Bundle]) -> bool:
 
 def open_forward(crew: Crew, root: Unit, bundles: Sequence[Bundle], key: Hashable) -> None:
     assert crew.current is not None
-    state = tuple((bundle.signature, bundle.lease, bundle.options.reshard_after_forward) for bundle in bundles)
-    notes = crew.current.open((label(root, crew), key, hash(state)), _note(crew, root, bundles))
-    _agree_and_bind(crew, root, bundles, notes)
+    notes = crew.current.open((label(root, crew), key, _state(bundles)), _note(crew, root, bundles))
+    if _agree_and_bind(crew, root, bundles, notes):
+        crew.current.key = (label(root, crew), key, _state(bundles))
 
 
 def open_backward(crew: Crew, root: Unit, bundles: Sequence[Bundle], key: Hashable) -> None:
     """Ranks may enter a backward through different models, but on one model they must agree."""
     assert crew.current is not None
     syncing = hash(tuple((bundle.syncs, bundle.defers) for bundle in bundles))
-    state = hash(tuple((bundle.lease, bundle.signature) for bundle in bundles))
-    plan_key = (label(root, crew), key, syncing, state, frozenset(crew.recent_forwards))
+    plan_key = (label(root, crew), key, syncing, _state(bundles), frozenset(crew.recent_forwards))
     notes = crew.current.open(plan_key, [label(root, crew), _signature(bundles), syncing])
     if len(notes) == 1 or len({note[0] for note, _ in notes}) > 1:
         return
@@ -96,6 +95,13 @@ def label(unit: Unit, crew: Crew) -> int:
     return zlib.crc32(f"{unit.name} {rivals}".encode())
 
 
+def _state(bundles: Sequence[Bundle]) -> int:
+    """What decides which transfers a pass will need, apart from the path that it takes."""
+    return hash(
+        tuple((each.signature, each.lease, each.options.reshard_after_forward, len(each.moving)) for each in bundles)
+    )
+
+
 def _signature(bundles: Sequence[Bundle]) -> int:
     return hash(tuple(bundle.signature for bundle in bundles))
 
@@ -105,7 +111,8 @@ def _note(crew: Crew, root: Unit, bundles: Sequence[Bundle]) -> list[Any]:
     return [label(root, crew), _signature(bundles), unbound]
 
 
-def _agree_and_bind(crew: Crew, root: Unit, bundles: Sequence[Bundle], notes: Values) -> None:
+def _agree_and_bind(crew: Crew, root: Unit, bundles: Sequence[Bundle], notes: Values) -> bool:
+    """Returns whether anything was bound, which changes the tree's label."""
     assert crew.current is not None
     if len({note[1] for note, _ in notes}) > 1:
         _raise_first_difference(crew, [line for bundle in bundles for line in bundle.describe()], _BUILD_ALIKE)
@@ -116,7 +123,7 @@ def _agree_and_bind(crew: Crew, root: Unit, bundles: Sequence[Bundle], notes: Va
         _raise_first_difference(crew, lines, "These are different models of the same shape. Run the same on all ranks.")
     unbound = [bundles[index] for index in sorted({index for note, _ in notes for index in note[2]})]
     if not unbound:
-        return
+        return False
     first_time = [bundle for bundle in unbound if bundle.number is None]
     for bundle in unbound:
         crew.number(bundle)
@@ -128,6 +135,7 @@ def _agree_and_bind(crew: Crew, root: Unit, bundles: Sequence[Bundle], notes: Va
         return_free_memory()
         # This meeting also ends the writes into shared memory before anyone reads it.
         _compare_replicas(crew, first_time)
+    return True
 
 
 def _compare_replicas(crew: Crew, bundles: Sequence[Bundle]) -> None:

@@ -59,6 +59,8 @@ class ShardedParameter(DTensor):
         if _runs_locally(func) and (local_args := _local_arguments(args)) is not None:
             if not any(isinstance(value, DTensor) for value in kwargs.values()):
                 return None if func(*local_args, **kwargs) is None else args[0]
+        if _runs_locally(func):
+            args = (args[0], *(_placed_like(each, args[0]) for each in args[1:]))
         if func is _aten.copy_.default and isinstance(args[0], DTensor) and not isinstance(args[1], DTensor):
             args = (args[0], _own_share(args[1].expand(args[0].shape), args[0]), *args[2:])
         try:
@@ -248,6 +250,15 @@ def _local_arguments(args: Any) -> list[Any] | None:
                 shards.append(item)
         unwrapped.append(shards if type(argument) is list else shards[0])
     return unwrapped
+
+
+def _placed_like(operand: Any, target: Any) -> Any:
+    """DTensor may refuse to edit an uneven shard in place unless the operand is already cut the same way."""
+    if type(operand) is list and type(target) is list and len(operand) == len(target):
+        return list(map(_placed_like, operand, target))
+    if isinstance(operand, DTensor) and isinstance(target, DTensor) and operand.shape == target.shape:
+        return _torch.make_dtensor(operand._local_tensor, operand._spec).redistribute(placements=target.placements)
+    return operand
 
 
 def _as_plain_dtensors(values: Any) -> list[Any]:

@@ -2,6 +2,7 @@
 
 A DTensor's norm is `Partial` until it is redistributed, and `.item()` silently gives this rank's part of it. During
 such an optimizer's step, parameters and gradients become a class that completes every partial result at once.
+It also fills by mask, which Rprop needs and DTensor refuses.
 """
 
 from typing import Any
@@ -20,8 +21,17 @@ class _Resolving(ShardedParameter):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func is torch.ops.aten.index_put_.default and _fills_by_mask(*args[:3]):
+            func(args[0]._local_tensor, [args[1][0]._local_tensor], *args[2:])
+            return args[0]
         result = super().__torch_dispatch__(func, types, args, kwargs)
         return [_resolved(each) for each in result] if isinstance(result, list) else _resolved(result)
+
+
+def _fills_by_mask(target: Any, indices: Any, value: Any) -> bool:
+    mask = indices[0]
+    is_mask = isinstance(mask, DTensor) and mask.dtype == torch.bool and mask.shape == target.shape
+    return is_mask and mask.placements == target.placements and not isinstance(value, DTensor) and not value.dim()
 
 
 def _resolved(result: Any) -> Any:
@@ -45,7 +55,7 @@ def resolve_norms_in(optimizer: Optimizer, on: bool) -> None:
             f"LBFGS flattens {slot.name} and all other parameters into one vector, and its line search reads each "
             "rank's own loss. Use a first-order optimizer on a sharded model."
         )
-    if name != "Adafactor":
+    if name not in ("Adafactor", "Rprop"):
         return
     for group in optimizer.param_groups:
         for parameter in group["params"]:

@@ -65,6 +65,8 @@ class Scope:
             assert crew.current is not None
             if crew.current.is_open:
                 crew.publish(crew.current.close(crew.report))
+            else:
+                crew.drain()
             if crew.is_backward:
                 crew.recent_forwards.clear()
             crew.end_pass(failed=False)
@@ -88,7 +90,7 @@ class Scope:
                 crew.current.abandon(f"{failure} in {crew.coordinator.watch.position()}.", clean_up)
 
     @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
+    def closing(self) -> Iterator[None]:
         try:
             yield
             self.close()

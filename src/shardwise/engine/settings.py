@@ -25,14 +25,6 @@ class Settings:
     def rest_device(self) -> torch.device:
         return torch.device("cpu") if self.offload else self.device
 
-    def compute_dtype(self, dtype: torch.dtype) -> torch.dtype:
-        # Eight-bit floats are quantised storage, like integers.
-        castable = dtype.is_floating_point and dtype.itemsize > 1
-        return (self.precision.param_dtype or dtype) if castable else dtype
-
-    def reduce_dtype(self, dtype: torch.dtype) -> torch.dtype:
-        return (self.precision.reduce_dtype or self.compute_dtype(dtype)) if dtype.is_floating_point else dtype
-
 
 @dataclass(frozen=True)
 class Wiring:

@@ -37,6 +37,8 @@ def make_unit(
                 _check_shardable(prefix + name, parameter)
                 slots[id(parameter)] = Slot(prefix + name, parameter, *place(prefix + name, parameter), settings)
                 replaced.append((parameter, slots[id(parameter)]))
+                if "running_mean" in module._buffers:
+                    slots[id(parameter)].statistics = module._buffers
     meshes: dict[DataMesh, list[Slot]] = {}
     for slot in slots.values():
         meshes.setdefault(slot.mesh, []).append(slot)

@@ -33,6 +33,8 @@ class Slot:
         self.dim = dim
         self.mesh = mesh
         self.sites: list[Site] = []
+        # The buffers of a normalisation layer that keeps running statistics, if this is its weight or bias.
+        self.statistics: dict[str, Any] = {}
         # Under tensor parallelism the gathered twin is a DTensor as well, and "whole" means its local tensor.
         self.inner_spec = parameter._spec if isinstance(parameter, DTensor) else None
         whole = (parameter._local_tensor if isinstance(parameter, DTensor) else parameter).detach()
@@ -67,7 +69,7 @@ class Slot:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Slot":
         twin = memo[id(self)] = copy.copy(self)
         twin.sharded = copy.deepcopy(self.sharded, memo)
-        twin.sites = copy.deepcopy(self.sites, memo)
+        twin.sites, twin.statistics = copy.deepcopy((self.sites, self.statistics), memo)
         twin._reset()
         return twin
 
@@ -88,6 +90,15 @@ class Slot:
             parameter.__class__ = ShardedParameter
         vars(parameter)["_shardwise_slot"] = weakref.ref(self)
         self.sharded = parameter
+
+    def compute_dtype(self, settings: Settings) -> torch.dtype:
+        dtype, wanted = self.sharded.dtype, settings.precision.param_dtype
+        # Eight-bit floats are quantised storage, like integers.
+        if wanted is None or not dtype.is_floating_point or dtype.itemsize == 1:
+            return dtype
+        # Normalisation kernels take an input of lower precision, but want the weights in the statistics' dtype.
+        mean = self.statistics.get("running_mean")
+        return wanted if mean is None else mean.dtype
 
     def rest_in(self, local: Tensor) -> None:
         """Move the shard into `local`, which lies in the unit's buffer."""

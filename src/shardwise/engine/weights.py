@@ -45,7 +45,7 @@ class Weights:
         self.slots = slots
         self.transport = transport
         self.dtype = slots[0].sharded.dtype
-        self.compute_dtype = settings.compute_dtype(self.dtype)
+        self.compute_dtype = slots[0].compute_dtype(settings)
         self.device = settings.device
         self.layout = layout_of(
             slots, transport.size, ALIGNMENT // min(self.dtype.itemsize, self.compute_dtype.itemsize)
@@ -147,10 +147,11 @@ class GatheredWeights(Weights):
             counts += in_python, max(in_cpp - slot.trainable, 1)
         return counts
 
-    def release(self) -> None:
+    def release(self) -> bool:
         """Give the memory back, unless anything could still read it: a saved tensor, a view, a stashed reference."""
         if not self.full.is_released and not any(map(int.__gt__, self._references(), self._unshared)):
             self.full.release(self._pool)
+        return self.full.is_released
 
     def reallocate(self) -> Wholes:
         self.full.reallocate(self._pool)
@@ -175,11 +176,11 @@ class GatheredWeights(Weights):
 
 
 def make_weights(slots: Sequence[Slot], settings: Settings, route: Route, pool: Pool) -> list[Weights]:
-    kinds: dict[tuple[torch.dtype, bool], list[Slot]] = {}
+    kinds: dict[tuple[torch.dtype, torch.dtype, bool], list[Slot]] = {}
     for slot in slots:
-        kinds.setdefault((slot.sharded.dtype, slot.dim is not None), []).append(slot)
+        kinds.setdefault((slot.sharded.dtype, slot.compute_dtype(settings), slot.dim is not None), []).append(slot)
     weights: list[Weights] = []
-    for (_, is_sharded), kin in kinds.items():
+    for (_, _, is_sharded), kin in kinds.items():
         transport = route.shard if is_sharded else SOLO
         # A tensor cut along a later dimension has no contiguous shard inside it.
         in_place = route.share is not None and not any(slot.dim for slot in kin)

@@ -6,6 +6,7 @@ from shardwise._torch import DataParallelMeshDims
 from shardwise.fsdp.apply import fully_shard, replicate
 from shardwise.fsdp.controls import (
     gathered,
+    mark_replaced,
     meet_ranks_of,
     no_sync,
     register_fsdp_forward_method,
@@ -27,6 +28,7 @@ __all__ = [
     "UnshardHandle",
     "fully_shard",
     "gathered",
+    "mark_replaced",
     "meet_ranks_of",
     "no_sync",
     "rebind_torch",

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardwise.engine import hooks, manual
+from shardwise.engine import hooks, manual, survey
 from shardwise.engine.forward import Call
 from shardwise.engine.unit import unit_of, units_in
 from shardwise.errors import UsageError
@@ -67,6 +67,12 @@ def gathered(model: nn.Module, writeback: bool = False) -> Iterator[nn.Module]:
 def _refuse_part_of_a_unit(model: nn.Module) -> None:
     if unit_of(model) is None and vars(model).get("_is_fsdp_managed_module") and (name := hooks.first_borrowed(model)):
         raise UsageError(f"{name} belongs to a unit around this {type(model).__name__}. Pass that module to gathered.")
+
+
+def mark_replaced(old: torch.Tensor, sharded: torch.Tensor) -> None:
+    """Record that `sharded` took the place of `old`, so that an optimizer which still holds `old` is refused."""
+    if (slot := survey.slot_holding(sharded)) is not None and old is not sharded:
+        survey.originals[old] = weakref.ref(slot)
 
 
 def reshard_all(model: nn.Module) -> None:

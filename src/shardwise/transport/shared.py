@@ -76,10 +76,7 @@ class SharedTransport(Transport):
         """Stage one part, and return the terms of this rank's sum: its own first."""
         length, dtype, sources = part.length, reduction.dtype, reduction.sources
         rows = carve(areas[self.rank], offset, self.size * length, dtype).view(self.size, length)
-        if isinstance(part, Packed):
-            part.stage(sources, rows)
-            own = rows[self.rank]
-        elif (view := part.view(sources, self.rank)) is None:
+        if isinstance(part, Packed) or (view := part.view(sources, self.rank)) is None:
             part.stage(sources, rows)
             own = rows[self.rank]
         else:

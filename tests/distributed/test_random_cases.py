@@ -1,0 +1,72 @@
+"""Generated cases against the unsharded model, and proof that they notice a missing meeting or wait."""
+
+import pytest
+from support.random_cases import run_cases
+
+import shardwise as sw
+from shardwise.coordinator.passes import Pass
+from shardwise.engine.bundle import Bundle, Phase
+from shardwise.transport.board import Board
+from shardwise.transport.shared import SharedTransport
+
+
+@pytest.mark.parametrize("world_size", [2, 3, 4])
+def test_generated_cases_give_reference_gradients(ranks, world_size):
+    ranks(world_size, run_cases, range(10 * world_size, 10 * world_size + 8))
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("start", range(1000, 3000, 50))
+def test_two_thousand_generated_cases(ranks, start):
+    ranks((2, 3, 2, 4)[start // 50 % 4], run_cases, range(start, start + 50))
+
+
+def without_the_opening_meeting():
+    original = Pass.confer
+
+    def confer(self, value, *, about=", under way"):
+        is_first_pass = about or (self.what != "backward" and value[1][2])
+        return original(self, value, about=about) if is_first_pass else [(value, 2)]
+
+    Pass.confer = confer
+
+
+def without_the_wait_for_staged_gradients():
+    flush, wait = SharedTransport.flush, Board.wait
+
+    def hasty(self):
+        owed = self._unread is not None
+        self._board.wait = lambda: None
+        flush(self)
+        del self._board.wait
+        if owed:
+            wait(self._board)
+
+    SharedTransport.flush = hasty
+
+
+def without_the_wait_for_a_gather():
+    def await_arrival(self):
+        if self.arrival is not None:
+            self.arrival, self.phase = None, Phase.GATHERED
+
+    Bundle.await_arrival = await_arrival
+    Bundle.tidy = lambda self: setattr(self, "phase", Phase.SHARDED) or self.stage.hide() if not self.users else None
+
+
+def broken(damage, transport):
+    damage()
+    run_cases(range(30), transport=transport, longest_delay=0.05)
+
+
+@pytest.mark.parametrize(
+    ("damage", "transport"),
+    [
+        (without_the_opening_meeting, "shared"),
+        (without_the_wait_for_staged_gradients, "shared"),
+        (without_the_wait_for_a_gather, "peer"),
+    ],
+)
+def test_generated_cases_notice_a_missing_meeting_or_wait(damage, transport):
+    with pytest.raises(sw.RankFailedError, match="not close"):
+        sw.testing.run(broken, 2, args=(damage, transport))

@@ -1,0 +1,145 @@
+"""The engine on real devices. One GPU shows one NCCL rank, and two gloo ranks on the same device."""
+
+import datetime
+
+import pytest
+import torch
+import torch.distributed as dist
+from support.parity import Net, assert_same_gradients, assert_same_weights, batch, train_both, twins
+from torch.distributed.device_mesh import DeviceMesh
+
+import shardwise as sw
+from shardwise.engine import jobs
+
+JOBS = [
+    pytest.param(1, "nccl", marks=pytest.mark.gpu, id="one nccl rank"),
+    pytest.param(2, "gloo", marks=pytest.mark.gpu, id="two gloo ranks on one device"),
+    pytest.param(2, "nccl", marks=pytest.mark.gpu(2), id="two nccl ranks"),
+]
+NCCL_JOBS = [JOBS[0], JOBS[2]]
+TOLERANCE = {"rtol": 1e-4, "atol": 1e-5}
+
+
+def cuda_mesh(backend):
+    torch.cuda.set_device(dist.get_rank() if backend == "nccl" else 0)
+    backends = "cpu:gloo,cuda:nccl" if backend == "nccl" else "gloo"
+    return DeviceMesh.from_group(dist.new_group(backend=backends, timeout=datetime.timedelta(seconds=60)), "cuda")
+
+
+def cuda_twins(backend, transport="collective", **options):
+    mesh = cuda_mesh(backend)
+    return twins(lambda: Net(4, 256, 1031).cuda(), mesh=mesh, transport=transport, **options)
+
+
+def loss(model, rank, step):
+    return model(batch(rank, step).cuda()).float().square().mean()
+
+
+def parity(backend, options, delayed):
+    # A stream that is held up turns a missing wait into a wrong number.
+    for name in {"gather", "reduce"} & {delayed}:
+        setattr(
+            jobs,
+            name,
+            lambda *args, job=getattr(jobs, name), **kwargs: torch.cuda._sleep(10**7) or job(*args, **kwargs),
+        )
+    model, reference = cuda_twins(backend, **options)
+    if delayed == "compute":
+        for block in model.blocks:
+            block.up.register_forward_hook(lambda *_: torch.cuda._sleep(10**7))
+            block.down.register_full_backward_hook(lambda *_: torch.cuda._sleep(10**7))
+    train_both(model, reference, loss, microbatches=2, **TOLERANCE)
+    assert_same_weights(model, reference, **TOLERANCE)
+    if "offload_policy" in options:
+        assert all(each.to_local().is_pinned() for each in model.state_dict().values())
+
+
+@pytest.mark.parametrize(("world_size", "backend"), JOBS)
+@pytest.mark.parametrize("delayed", [None, "gather", "reduce", "compute"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"apply": sw.replicate},
+        {"offload_policy": sw.CPUOffloadPolicy()},
+        {"mp_policy": sw.MixedPrecisionPolicy(torch.float64)},
+    ],
+    ids=["full shard", "replicate", "offload", "cast"],
+)
+def test_gradients_equal_the_unsharded_ones_whichever_stream_is_late(world_size, backend, options, delayed):
+    sw.testing.run(parity, world_size, args=(backend, options, delayed))
+
+
+def never_synchronises(backend):
+    model, _ = cuda_twins(backend)
+    optimizer, x = torch.optim.AdamW(model.parameters(), fused=True), batch(0).cuda()
+    for step in range(4):
+        torch.cuda.set_sync_debug_mode("error" if step > 1 else "default")
+        model(x).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    torch.cuda.set_sync_debug_mode("default")
+    return sw.stats(model)["blocks.0"].gathers
+
+
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+@pytest.mark.parametrize(("world_size", "backend"), NCCL_JOBS)
+def test_step_reads_no_device_value_on_the_host(world_size, backend):
+    assert sw.testing.run(never_synchronises, world_size, args=(backend,)) == [8] * world_size
+
+
+def captured(backend):
+    model, reference = cuda_twins(backend, schedule="static")
+    optimizers = [torch.optim.AdamW(each.parameters(), fused=True, capturable=True) for each in (model, reference)]
+    x = torch.empty(4, 6, device="cuda")
+
+    def step():
+        optimizers[0].zero_grad()
+        model(x).square().mean().backward()
+        optimizers[0].step()
+
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    for number in range(6):
+        x.copy_(batch(dist.get_rank(), number))
+        if number < 3:
+            side.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(side):
+                step()
+            torch.cuda.current_stream().wait_stream(side)
+        else:
+            if number == 3:
+                with torch.cuda.graph(graph, stream=side):
+                    step()
+            graph.replay()
+        optimizers[1].zero_grad()
+        for rank in range(dist.get_world_size()):
+            (loss(reference, rank, number) / dist.get_world_size()).backward()
+        optimizers[1].step()
+        assert_same_gradients(model, reference, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize(("world_size", "backend"), NCCL_JOBS)
+def test_whole_step_replays_from_a_cuda_graph(world_size, backend):
+    sw.testing.run(captured, world_size, args=(backend,))
+
+
+def losses_and_kernels(transport):
+    model, _ = cuda_twins("nccl", transport)
+    optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.01), []
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for step in range(4):
+            losses.append(loss(model, dist.get_rank(), step))
+            losses[-1].backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        torch.cuda.synchronize()
+    return [each.item() for each in losses], any("ncclSymk" in event.name for event in profile.events())
+
+
+@pytest.mark.gpu(2)
+def test_symmetric_memory_gives_the_same_losses_with_symmetric_kernels():
+    default, symmetric = (
+        sw.testing.run(losses_and_kernels, 2, args=(name,))[0] for name in ("collective", "symmetric")
+    )
+    assert symmetric[0] == pytest.approx(default[0], rel=1e-5)
+    assert (default[1], symmetric[1]) == (False, True)
