@@ -268,7 +268,8 @@ class Trainer:
             self.model.zero_grad()
             if self._on_non_finite == "raise":
                 raise NonFiniteError(
-                    f"Step {self.steps_done + 1} has loss {means.loss:.4g} and gradient norm {norm}, and was not applied. "
+                    f"Step {self.steps_done + 1} has loss {means.loss:.4g} and gradient norm {norm}, "
+                    "and was not applied. "
                     'Lower the learning rate or check the data, or set on_non_finite (--on-non-finite) to "skip".'
                 )
         has_gradient = means.count > 0 or any(parameter.grad is not None for parameter in self.model.parameters())
