@@ -9,12 +9,16 @@ import datetime
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 import torch.distributed.fsdp
 from torch import Tensor, nn
+from torch._C._distributed_c10d import HashStore as HashStore
+from torch._C._distributed_c10d import PrefixStore as PrefixStore
+from torch._C._distributed_c10d import Store as Store
+from torch._C._distributed_c10d import Work
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.distributed._composable import replicate_with_fsdp as _replicate
 from torch.distributed.device_mesh import DeviceMesh
@@ -43,7 +47,7 @@ def init_fake_process_group(world_size: int) -> None:
     """Start a default group in which this process is rank 0 of `world_size`, and collectives move nothing."""
     import torch.testing._internal.distributed.fake_pg  # Registers the backend.
 
-    torch.distributed.init_process_group("fake", store=torch.distributed.HashStore(), rank=0, world_size=world_size)
+    torch.distributed.init_process_group("fake", store=HashStore(), rank=0, world_size=world_size)
 
 
 def shard_extent(tensor: "torch.distributed.tensor.DTensor", coordinate: list[int]) -> tuple[tuple[int, ...], ...]:
@@ -101,13 +105,19 @@ storage_use_count = torch._C._storage_Use_Count
 no_torch_function = torch._C.DisableTorchFunctionSubclass
 is_wrapper_subclass = _python_dispatch.is_traceable_wrapper_subclass
 
-# From torch 2.12 or so. Without it, released memory goes back to the allocator and not to a pool.
+# torch 2.11 lacks it. There, released memory goes back to the allocator and not to a pool.
 CAN_SWAP_MEMORY = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
 
 
 def swap_memory(first: torch.UntypedStorage, second: torch.UntypedStorage) -> None:
     """Exchange the memory of two storages of equal size, or of one and an empty one. All views follow."""
     first._swap_data_ptr_(second)  # type: ignore[attr-defined]
+
+
+def tensor_over(storage: torch.UntypedStorage, like: Tensor, offset: int, shape: Sequence[int]) -> Tensor:
+    """A contiguous tensor that is no view, and so has a version counter of its own."""
+    empty: Any = like.new_empty(0)
+    return cast(Tensor, empty.set_(storage, offset, shape))
 
 
 def repoint(tensor: Any, target: Tensor) -> None:
@@ -215,9 +225,17 @@ def flat_submesh(mesh: DeviceMesh, names: tuple[str, ...]) -> DeviceMesh:
 
 # Autograd
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def never_compiled(function: Function) -> Function:
+    """Keep Dynamo out of a function and of all that it calls."""
+    return cast(Function, torch.compiler.disable(function))
+
+
 next_node_number = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
-profiler_is_on = torch.autograd._profiler_enabled
-saved_tensor_hooks_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled
+profiler_is_on = torch._C._autograd._profiler_enabled
+saved_tensor_hooks_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
 push_saved_tensor_hooks = torch._C._autograd._push_saved_tensors_default_hooks
 pop_saved_tensor_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
 
@@ -257,7 +275,7 @@ def calls_running(module: nn.Module) -> int:
 # c10d
 
 
-def default_store() -> dist.Store:
+def default_store() -> Store:
     return dist.distributed_c10d._get_default_store()
 
 
@@ -265,7 +283,7 @@ def backend_name(group: dist.ProcessGroup, device: torch.device) -> str:
     return str(group._get_backend(device).name()).lower()
 
 
-def gloo_group(store: dist.Store, rank: int, size: int) -> dist.ProcessGroup:
+def gloo_group(store: Store, rank: int, size: int) -> dist.ProcessGroup:
     """A group that torch does not know of. It never times out by itself: the coordinator's watch does that."""
     backend = dist.ProcessGroupGloo(store, rank, size, datetime.timedelta(days=20))
     group = dist.ProcessGroup(store, rank, size)
@@ -277,9 +295,9 @@ def gloo_group(store: dist.Store, rank: int, size: int) -> dist.ProcessGroup:
 _RENAMED_COLLECTIVES = hasattr(dist.ProcessGroup, "all_gather_single_coalesced")
 
 
-def all_gather_many(group: Any, outputs: list[Tensor], inputs: list[Tensor]) -> dist.Work | None:
+def all_gather_many(group: Any, outputs: list[Tensor], inputs: list[Tensor]) -> Work | None:
     options = dist.distributed_c10d.AllgatherOptions()  # type: ignore[attr-defined]
-    work: dist.Work | None
+    work: Work | None
     if len(outputs) == 1:
         work = group._allgather_base(outputs[0], inputs[0], options)
     elif _RENAMED_COLLECTIVES:
@@ -289,9 +307,9 @@ def all_gather_many(group: Any, outputs: list[Tensor], inputs: list[Tensor]) -> 
     return work
 
 
-def reduce_scatter_many(group: Any, outputs: list[Tensor], inputs: list[Tensor]) -> dist.Work | None:
+def reduce_scatter_many(group: Any, outputs: list[Tensor], inputs: list[Tensor]) -> Work | None:
     options = dist.ReduceScatterOptions()
-    work: dist.Work | None
+    work: Work | None
     if len(outputs) == 1:
         work = group._reduce_scatter_base(outputs[0], inputs[0], options)
     elif _RENAMED_COLLECTIVES:
@@ -333,8 +351,8 @@ def process_group_allocator(group: dist.ProcessGroup) -> Callable[[int, torch.de
 # FSDP2's surface
 
 TorchReplicateModule = _replicate.ReplicateModule
-TORCH_FULLY_SHARD = torch.distributed.fsdp.fully_shard
-TORCH_REPLICATE = _replicate.replicate
+TORCH_FULLY_SHARD: Any = torch.distributed.fsdp.fully_shard
+TORCH_REPLICATE: Any = _replicate.replicate
 
 
 @dataclass

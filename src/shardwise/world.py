@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
+from shardwise._torch import HashStore
 from shardwise.coordinator.limits import checked_seconds, choose_time_limit, time_limit
 
 
@@ -78,7 +79,7 @@ def _start(backend: str | None, init_method: str | None, rank: int | None, world
         timeout=datetime.timedelta(seconds=time_limit()),
         world_size=world_size,
         rank=rank,
-        store=dist.HashStore() if alone else None,
+        store=HashStore() if alone else None,
         # Bound to its device, NCCL runs barriers there instead of guessing.
         device_id=device,
     )

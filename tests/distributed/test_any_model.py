@@ -498,7 +498,7 @@ def gathering():
         reference.head.bias.fill_(1)
         reference.stem.weight.mul_(2)
     train_both(model, reference, rtol=1e-4, atol=1e-5)
-    with pytest.raises(sw.UsageError, match="head.weight belongs to a unit around"), sw.gathered(model.head):
+    with pytest.raises(sw.UsageError, match=r"head.weight belongs to a unit around"), sw.gathered(model.head):
         pass
 
 

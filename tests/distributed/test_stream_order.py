@@ -106,6 +106,8 @@ def test_leaving_out_any_one_wait_is_noticed(monkeypatch, wait):
 
 
 def capturable():
+    dist.destroy_process_group()
+    _torch.init_fake_process_group(2)
     streams = CheckedStreams()
     install(streams, offload=False)
     model, _ = twins(schedule="static", mp_policy=DOUBLE)
@@ -126,7 +128,7 @@ def capturable():
 @pytest.mark.skipif(not _torch.CAN_SWAP_MEMORY, reason="buffers come from the allocator, which on the CPU moves them")
 def test_static_step_has_fixed_addresses_no_meeting_and_no_host_read(monkeypatch):
     monkeypatch.delenv("SHARDWISE_TRANSPORT", raising=False)
-    for first, second in sw.testing.run(capturable, 2):
+    for first, second in sw.testing.run(capturable, 1):
         assert first == second
         assert len(first[0]) == 7 + 4 and first[1] == 0
 

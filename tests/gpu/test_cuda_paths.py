@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from support.parity import Net, assert_same_gradients, assert_same_weights, batch, train_both, twins
+from support.random_cases import after
 from torch.distributed.device_mesh import DeviceMesh
 
 import shardwise as sw
@@ -37,12 +38,8 @@ def loss(model, rank, step):
 
 def parity(backend, options, delayed):
     # A stream that is held up turns a missing wait into a wrong number.
-    for name in {"gather", "reduce"} & {delayed}:
-        setattr(
-            jobs,
-            name,
-            lambda *args, job=getattr(jobs, name), **kwargs: torch.cuda._sleep(10**7) or job(*args, **kwargs),
-        )
+    if delayed in ("gather", "reduce"):
+        setattr(jobs, delayed, after(lambda: torch.cuda._sleep(10**7), getattr(jobs, delayed)))
     model, reference = cuda_twins(backend, **options)
     if delayed == "compute":
         for block in model.blocks:

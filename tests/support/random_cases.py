@@ -90,6 +90,14 @@ def shard_randomly(model, choices, transport):
             sw.fully_shard(module, mesh=mesh, transport=transport, **options)
 
 
+def after(pause, job):
+    def delayed(*args, **kwargs):
+        pause()
+        job(*args, **kwargs)
+
+    return delayed
+
+
 def run_case(seed, transport=None, longest_delay=0.002):
     choices, size, rank = random.Random(seed), dist.get_world_size(), dist.get_rank()
     torch.manual_seed(seed)
@@ -110,7 +118,7 @@ def run_case(seed, transport=None, longest_delay=0.002):
 
     with pytest.MonkeyPatch.context() as patch:
         for name in ("gather", "reduce"):
-            patch.setattr(jobs, name, lambda *args, job=getattr(jobs, name), **kwargs: pause() or job(*args, **kwargs))
+            patch.setattr(jobs, name, after(pause, getattr(jobs, name)))
         for step in range(3):
             # The reference goes first, so that nothing but the engine keeps the ranks together from step to step.
             for micro in range(microbatches):

@@ -73,7 +73,7 @@ class Shards(Flat):
         if not math.prod(shape):
             return self.flat.new_empty(shape)
         storage = self._storage[start : start + math.prod(shape) * self.flat.element_size()]
-        return self.flat.new_empty(0).set_(storage, 0, shape)
+        return _torch.tensor_over(storage, self.flat, 0, shape)
 
 
 class Wholes(Flat):
@@ -92,7 +92,7 @@ class Wholes(Flat):
     def tensor(self, index: int) -> Tensor:
         """Not a view: it has a version counter of its own, which transfers into the buffer leave alone."""
         offset = self.flat.storage_offset() + self.layout.tensor_offsets[index]
-        return self.flat.new_empty(0).set_(self._storage, offset, self.layout.shapes[index])
+        return _torch.tensor_over(self._storage, self.flat, offset, self.layout.shapes[index])
 
     def own_shards(self) -> Shards:
         """This rank's pieces where they lie, without a copy."""

@@ -13,6 +13,7 @@ from typing import Any
 import torch.distributed as dist
 
 from shardwise import _torch
+from shardwise._torch import PrefixStore, Store
 from shardwise.coordinator.processes import Process
 from shardwise.coordinator.watch import Watch
 from shardwise.transport.board import Board
@@ -21,7 +22,7 @@ from shardwise.transport.segment import Address, Segment
 
 
 class Links:
-    def __init__(self, ranks: Sequence[int], rank: int, store: dist.Store, watch: Watch) -> None:
+    def __init__(self, ranks: Sequence[int], rank: int, store: Store, watch: Watch) -> None:
         self.ranks = ranks
         self._rank = rank
         self._store = store
@@ -78,10 +79,10 @@ class Links:
         if "lane" in vars(self):
             self.lane.close()
 
-    def _fresh_store(self, kind: str, members: Sequence[int]) -> dist.Store:
+    def _fresh_store(self, kind: str, members: Sequence[int]) -> Store:
         name = f"{kind}/{hash(tuple(members))}"
         self._made[name] += 1
-        return dist.PrefixStore(f"{name}/{self._made[name]}", self._store)
+        return PrefixStore(f"{name}/{self._made[name]}", self._store)
 
     def _note_process(self, rank: int, fields: Any) -> None:
         process, own = Process(*fields), Process.current()

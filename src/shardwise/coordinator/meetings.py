@@ -7,8 +7,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch.distributed as dist
-
+from shardwise._torch import Store
 from shardwise.coordinator.channel import BoardChannel, Channel, SoloChannel, TreeChannel
 from shardwise.coordinator.links import Links
 from shardwise.coordinator.plan import Plans
@@ -27,7 +26,7 @@ _SAME_CALLS = (
 class Coordinator:
     """Serves all models and mesh axes on `ranks`, since several models can interleave in one backward."""
 
-    def __init__(self, ranks: Sequence[int], rank: int, store: dist.Store, *, pretended: bool = False) -> None:
+    def __init__(self, ranks: Sequence[int], rank: int, store: Store, *, pretended: bool = False) -> None:
         self.ranks = ranks
         self.rank = rank
         self.pretended = pretended

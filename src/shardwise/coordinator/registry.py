@@ -7,6 +7,7 @@ from typing import Any
 import torch.distributed as dist
 
 from shardwise import _torch
+from shardwise._torch import HashStore, PrefixStore, Store
 from shardwise.coordinator.meetings import Coordinator
 
 _job: "weakref.ref[dist.ProcessGroup] | None" = None
@@ -26,16 +27,16 @@ def coordinator_of(ranks: Iterable[int]) -> Coordinator:
     members = tuple(sorted(ranks))
     if members not in _coordinators:
         rank, pretended = dist.get_rank(), dist.get_backend() == "fake"
-        store = dist.HashStore() if pretended else job_store(f"ranks/{hash(members)}")
+        store = HashStore() if pretended else job_store(f"ranks/{hash(members)}")
         # A launcher's store outlives the process group, and holds the keys of earlier ones.
-        store = dist.PrefixStore(str(store.add(f"generation/{rank}", 1)), store)
+        store = PrefixStore(str(store.add(f"generation/{rank}", 1)), store)
         _coordinators[members] = Coordinator(members, rank, store, pretended=pretended)
     return _coordinators[members]
 
 
-def job_store(prefix: str) -> dist.Store:
+def job_store(prefix: str) -> Store:
     """A private corner of the job's store, on a connection of its own."""
-    return dist.PrefixStore(f"shardwise/{prefix}", _torch.default_store().clone())
+    return PrefixStore(f"shardwise/{prefix}", _torch.default_store().clone())
 
 
 def meet(what: str, value: Any = None) -> list[Any]:

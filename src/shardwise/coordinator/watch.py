@@ -12,8 +12,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import NoReturn, TypeVar
 
-import torch.distributed as dist
-
+from shardwise._torch import Store
 from shardwise.coordinator.limits import time_limit
 from shardwise.coordinator.processes import Process
 from shardwise.coordinator.reports import list_positions, name_ranks
@@ -28,7 +27,7 @@ _STORE_SECONDS = 2.0
 
 
 class Watch:
-    def __init__(self, ranks: Sequence[int], rank: int, store: dist.Store) -> None:
+    def __init__(self, ranks: Sequence[int], rank: int, store: Store) -> None:
         self.activity: str | None = None
         self.place = ""
         self.last_meeting = "the start"

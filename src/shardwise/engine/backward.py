@@ -2,7 +2,7 @@
 
 Autograd runs nodes in the reverse of the order in which they were made. So when it reaches one unit, it is finished
 with every other that does not enclose that one or lie within it. This only decides when to reduce and release, never
-the result: reduces add up, leftover gradients are swept at the end, and a weight that is needed again is gathered again.
+the result: reduces add up, leftover gradients are swept at the end, and a weight is gathered again if need be.
 """
 
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from torch import Tensor
 from shardwise import _torch
 from shardwise.coordinator.plan import Kind
 from shardwise.engine import adoption
-from shardwise.engine.bundle import Bundle, Lease, Phase
+from shardwise.engine.bundle import Bundle, Lease
 from shardwise.engine.scopes import Scope, describe
 from shardwise.engine.unit import Unit, all_units
 from shardwise.errors import UsageError
@@ -33,18 +33,16 @@ class Trace:
         return other is self.unit or other in self.callers or other in self.unit.inner or self.unit in other.inner
 
     def reached(self, *_: object) -> None:
-        backward = Backward.current
-        if backward is None or backward.latest is not self:
-            if _torch.in_backward():
-                Backward.running().enter(self)
+        if Backward.latest is not self and _torch.in_backward():
+            Backward.running().enter(self)
 
 
 class Backward(Scope):
     current: "ClassVar[Backward | None]" = None
+    latest: ClassVar[Trace | None] = None
 
     def __init__(self) -> None:
         super().__init__()
-        self.latest: Trace | None = None
         self._roots: dict[Unit, None] = {}
         self._active: dict[Unit, list[Bundle]] = {}
         # Units that were recomputed, and whose own backward is still to come.
@@ -63,7 +61,7 @@ class Backward(Scope):
         if cls.current is not None and not _torch.in_backward():
             cls.current.fail(None)
 
-    @torch.compiler.disable
+    @_torch.never_compiled
     def enter(self, trace: Trace, *, recomputing: bool = False) -> None:
         try:
             self.admit(trace.root)
@@ -88,7 +86,7 @@ class Backward(Scope):
                     bundle.stage.show()
                 bundle.calls_ahead -= trace.is_counted
             trace.is_counted = False
-            self.latest = trace
+            Backward.latest = trace
         except BaseException as error:
             self.fail(error)
             raise
@@ -142,15 +140,14 @@ class Backward(Scope):
                 bundle.crew.reduce(bundle)
                 bundle.calls_ahead = 0
             self.close()
-            Backward.current = None
+            Backward.current = Backward.latest = None
         except BaseException as error:
             self.fail(error)
             raise
 
     def fail(self, error: BaseException | None) -> None:
         if Backward.current is self:
-            Backward.current = None
-        self.latest = None
+            Backward.current = Backward.latest = None
         for held in self._active.values():
             for bundle in held:
                 bundle.users -= 1
@@ -190,10 +187,9 @@ class _Ending:
 
 def make_whole(bundle: Bundle) -> None:
     """For a weight that autograd is about to read."""
-    if bundle.phase is not Phase.GATHERED:
-        if not bundle.in_pass():
-            raise UsageError(f"a saved weight of {bundle.name} was read outside backward. Call unshard() on it first.")
-        bundle.crew.gather(bundle)
+    if not bundle.in_pass():
+        raise UsageError(f"a saved weight of {bundle.name} was read outside backward. Call unshard() on it first.")
+    bundle.crew.gather(bundle)
 
 
 def first_gradient(bundle: Bundle, parameter: Tensor) -> None:
@@ -201,7 +197,7 @@ def first_gradient(bundle: Bundle, parameter: Tensor) -> None:
     if not any(parameter is slot.gathered for slot in bundle.slots):
         raise UsageError(f"parameters of {bundle.name} were moved or replaced between a forward and its backward.")
     backward = Backward.running()
-    if bundle not in bundle.crew.prepared or backward.latest is None:
+    if bundle not in bundle.crew.prepared or Backward.latest is None:
         holders = [unit for unit in all_units if bundle in unit.by_crew.get(bundle.crew, ())]
         backward.admit(max(holders, key=lambda unit: (len(unit.inner), unit.serial)))
 

@@ -10,17 +10,17 @@ from torch import Tensor, nn
 
 from shardwise import _torch
 from shardwise.engine import opening
-from shardwise.engine.backward import Backward, Trace, make_whole
+from shardwise.engine.backward import Backward, Trace
 from shardwise.engine.bundle import Bundle, Lease
 from shardwise.engine.containers import find_tensors, map_tensors
 from shardwise.engine.saved import SavedTensors
 from shardwise.engine.scopes import Scope, describe
 from shardwise.engine.unit import Unit, unit_of
-from shardwise.engine.weights import weights_under
+from shardwise.engine.weights import is_view_of_weights
 
 
 class Call(Scope):
-    stack: "ClassVar[list[Call]]" = []
+    stack: ClassVar[list["Call"]] = []
 
     def __init__(self, unit: Unit, module: nn.Module, method: str = "forward") -> None:
         super().__init__()
@@ -33,7 +33,7 @@ class Call(Scope):
         self._trace = Trace(
             unit, stack[0].unit if stack and unit in stack[0].unit.inner else unit, tuple(call.unit for call in stack)
         )
-        self._trains = stack[0]._trains if stack else torch.is_grad_enabled()
+        self._trains: bool = stack[0]._trains if stack else torch.is_grad_enabled()
         self._recomputes = _torch.in_backward()
         self._held: list[Bundle] = []
         self._hooks_saving = False
@@ -64,7 +64,7 @@ class Call(Scope):
                 self._held.append(bundle)
                 bundle.stage.show()
             if torch.is_grad_enabled() and not self._recomputes and self._will_release() and SavedTensors.can_hook():
-                saved = SavedTensors(self._trace.reached, make_whole)
+                saved = SavedTensors(self._trace)
                 _torch.push_saved_tensor_hooks(saved.pack, saved.unpack)
                 self._hooks_saving = True
             return self._convert_inputs(args, kwargs)
@@ -115,7 +115,7 @@ class Call(Scope):
         if dtype is not None and unit_of(self.module) is self.unit:
             tensor = _cast(dtype, tensor)
         # A view of a weight would pin the whole buffer, or change under the caller when a peer steps.
-        return tensor if weights_under(tensor) is None else tensor.clone()
+        return tensor.clone() if is_view_of_weights(tensor) else tensor
 
     def _mark_outputs(self, output: Any) -> bool:
         """Hook the nodes, not the tensors, and a view's base too: an in-place edit replaces a view's own node."""

@@ -95,7 +95,7 @@ class Gradients:
 
     @property
     def held_bytes(self) -> int:
-        buffers = [self._store and self._store.shards.flat, self._deferred, self._landing]
+        buffers = [self._store.shards.flat if self._store else None, self._deferred, self._landing]
         return sum(each.nbytes for each in buffers if each is not None)
 
     def take(self) -> tuple[list[Tensor | None], int]:

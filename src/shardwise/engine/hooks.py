@@ -5,9 +5,9 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import nn
 
+from shardwise import _torch
 from shardwise.engine import survey
 from shardwise.engine.backward import Backward, first_gradient
 from shardwise.engine.bundle import Bundle
@@ -78,14 +78,14 @@ def _begin(unit: Unit, module: nn.Module, args: Any, kwargs: Any, method: str = 
     return Call(unit, module, method).begin(args, kwargs, refresh)
 
 
-@torch.compiler.disable
+@_torch.never_compiled
 def _before_member(module: nn.Module, args: Any, kwargs: Any) -> Any:
     unit = unit_of(module)
     assert unit is not None
     return _begin(unit, module, args, kwargs)
 
 
-@torch.compiler.disable
+@_torch.never_compiled
 def _after_member(module: nn.Module, args: Any, output: Any) -> Any:
     """Also called when forward, or a hook before it, has raised."""
     call = next((call for call in reversed(Call.stack) if call.module is module and call.method == "forward"), None)
@@ -97,7 +97,7 @@ def _after_member(module: nn.Module, args: Any, output: Any) -> Any:
     return call.end(output)
 
 
-@torch.compiler.disable
+@_torch.never_compiled
 def _after_guarded(module: nn.Module, args: Any, output: Any) -> Any:
     del module._forward_hooks[_KEY], module._forward_hooks_always_called[_KEY]
     return _after_member(module, args, output)
@@ -110,7 +110,7 @@ class _Guard:
         self.key = f"{_KEY}-guard-{unit.own.index(bundle)}" if unit and bundle else _KEY
         self._unit = weakref.ref(unit) if unit else lambda: None
 
-    @torch.compiler.disable
+    @_torch.never_compiled
     def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         unit = self._unit()
         if unit is None or _KEY in module._forward_hooks:
@@ -152,7 +152,7 @@ def first_borrowed(module: nn.Module) -> str | None:
     return next((slot.name for slot in slots if slot is not None), None)
 
 
-@torch.compiler.disable
+@_torch.never_compiled
 def begin_method(unit: Unit, module: nn.Module, method: str, args: Any, kwargs: Any) -> tuple[Call, Any, Any]:
     args, kwargs = _begin(unit, module, args, kwargs, method)
     return Call.stack[-1], args, kwargs

@@ -103,7 +103,7 @@ class DataMesh:
         if wanted != gradient.placements:
             gradient = gradient.redistribute(placements=wanted)
         local = gradient._local_tensor
-        return local.wait() if hasattr(local, "wait") else local  # type: ignore[no-any-return]
+        return local.wait() if hasattr(local, "wait") else local
 
 
 def _placement(dim: int | None, split: int) -> Placement:

@@ -9,6 +9,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from shardwise import _torch
 from shardwise.engine import hooks, survey
 from shardwise.engine.bundle import Bundle
 from shardwise.engine.parameters import slot_of
@@ -35,7 +36,7 @@ def watch_optimizers() -> None:
     register_optimizer_step_post_hook(_after_step)
 
 
-@torch.compiler.disable
+@_torch.never_compiled
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     stamp = (survey.edition(), *(len(group["params"]) for group in optimizer.param_groups))
     if optimizer not in _holdings or _holdings[optimizer].stamp != stamp:
@@ -58,7 +59,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     resolve_norms_in(optimizer, True)
 
 
-@torch.compiler.disable
+@_torch.never_compiled
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if optimizer in _holdings and _holdings[optimizer].bundles:
         resolve_norms_in(optimizer, False)
@@ -96,7 +97,8 @@ def _find_slots(optimizer: Optimizer) -> list[Slot]:
             elif slot is None and (slot := survey.slot_holding(parameter)) is not None:
                 raise UsageError(
                     f"the optimizer holds {slot.name} from before it was sharded, which is no longer the weight that "
-                    "is trained. Build the optimizer after sharding; if the weight is tied, shard every module that has it."
+                    "is trained. Build the optimizer after sharding. If the weight is tied, shard every module "
+                    "that has it."
                 )
             if slot is not None:
                 slots.append(slot)

@@ -3,7 +3,7 @@
 | Class | When | What it adds |
 |---|---|---|
 | `ShardedParameter` | at rest | errors that name it; a working `.data =`; optimizer kernels straight on the shards |
-| `WatchedParameter` | at rest, from a forward until the optimizer steps | `autograd.grad` and `zero_grad` reach the gathered twin |
+| `WatchedParameter` | at rest, from forward to step | `autograd.grad` and `zero_grad` reach the gathered twin |
 | `GatheredParameter` | in use | edits through `.data` are noticed; between passes, `.grad` is the shard's |
 
 Watching slows every attribute access, which is why it is off while the optimizer runs.
@@ -56,10 +56,9 @@ class ShardedParameter(DTensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if _runs_locally(func) and (local_args := _local_arguments(args)) is not None:
-            if not any(isinstance(value, DTensor) for value in kwargs.values()):
+        if _runs_locally(func) and not any(isinstance(value, DTensor) for value in kwargs.values()):
+            if (local_args := _local_arguments(args)) is not None:
                 return None if func(*local_args, **kwargs) is None else args[0]
-        if _runs_locally(func):
             args = (args[0], *(_placed_like(each, args[0]) for each in args[1:]))
         if func is _aten.copy_.default and isinstance(args[0], DTensor) and not isinstance(args[1], DTensor):
             args = (args[0], _own_share(args[1].expand(args[0].shape), args[0]), *args[2:])
@@ -72,10 +71,10 @@ class ShardedParameter(DTensor):
                 raise
             raise _mixing_error(func, args) from None
         # A view or a cast can be misused just as the parameter can, so it keeps the name.
-        if (func.is_view or func is _aten._to_copy.default) and func is not _aten.detach.default:
-            if type(result) is DTensor and "_shardwise_slot" in vars(args[0]):
-                result.__class__ = ShardedParameter
-                vars(result)["_shardwise_slot"] = vars(args[0])["_shardwise_slot"]
+        is_alike = (func.is_view or func is _aten._to_copy.default) and func is not _aten.detach.default
+        if is_alike and type(result) is DTensor and "_shardwise_slot" in vars(args[0]):
+            result.__class__ = ShardedParameter
+            vars(result)["_shardwise_slot"] = vars(args[0])["_shardwise_slot"]
         return result
 
     def detach(self) -> Tensor:
@@ -86,7 +85,7 @@ class ShardedParameter(DTensor):
             detached.__class__ = type(self)
         return detached
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         with _torch.no_torch_function():
             data: Tensor = _base.data.__get__(self)
@@ -141,7 +140,7 @@ class WatchedParameter(ShardedParameter):
                 return func(*args, **kwargs)
         return func(*args, **kwargs)
 
-    @property  # type: ignore[override]
+    @property
     def grad(self) -> Tensor | None:
         _forget_unreduced_if_zeroing(self)
         with _torch.no_torch_function():
@@ -156,7 +155,7 @@ class WatchedParameter(ShardedParameter):
 
 
 class GatheredParameter(nn.Parameter):
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         # An edit through the alias moves no counter but the alias's own.
         alias: Tensor = _base.data.__get__(self)
@@ -169,7 +168,7 @@ class GatheredParameter(nn.Parameter):
         if (value.data_ptr(), value.dtype, value.shape) != (self.data_ptr(), self.dtype, self.shape):
             raise edit_error(_name(self))
 
-    @property  # type: ignore[override]
+    @property
     def grad(self) -> Tensor | None:
         _forget_unreduced_if_zeroing(self)
         own: Tensor | None = get_grad(self)
@@ -209,13 +208,16 @@ def _forget_unreduced_if_zeroing(parameter: Tensor) -> None:
 
 
 def _gathered_twins(inputs: Any) -> tuple[Any, ...]:
-    slots = [slot_of(each) if isinstance(each, WatchedParameter) else None for each in inputs]
-    for each, slot in zip(inputs, slots, strict=True):
-        if isinstance(each, WatchedParameter) and (slot is None or slot.gathered is None):
-            each.__class__ = ShardedParameter
-    return tuple(
-        slot.gathered if slot and slot.gathered is not None else each for each, slot in zip(inputs, slots, strict=True)
-    )
+    twins = []
+    for each in inputs:
+        slot = slot_of(each) if isinstance(each, WatchedParameter) else None
+        if slot is not None and slot.gathered is not None:
+            each = slot.gathered
+        elif isinstance(each, WatchedParameter):
+            # It has no twin, and autograd would hand it back here for ever.
+            each.__class__ = ShardedParameter  # type: ignore[assignment]
+        twins.append(each)
+    return tuple(twins)
 
 
 @functools.cache
@@ -237,7 +239,7 @@ def _local_arguments(args: Any) -> list[Any] | None:
         items = argument if type(argument) is list else [argument]
         if len(items) != len(specs):
             return None
-        shards = []
+        shards: list[Any] = []
         for item, spec in zip(items, specs, strict=True):
             if isinstance(item, DTensor):
                 other = item._spec

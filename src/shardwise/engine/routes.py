@@ -54,7 +54,7 @@ class Route:
         return self._narrowed[size]
 
     def trim(self) -> None:
-        for scratch in (self.scratch, self.shard.scratch, self.replica.scratch):
+        for scratch in (self.scratch, self.shard.scratch, self.shard.gather_scratch, self.replica.scratch):
             scratch.clear()
 
 

@@ -5,6 +5,7 @@ the scope ends. A recomputed forward belongs to the running backward, and a back
 """
 
 import contextlib
+import functools
 from collections.abc import Hashable, Iterator, Sequence
 
 from shardwise.coordinator.plan import Kind
@@ -52,7 +53,7 @@ class Scope:
             if crew.current is None:
                 opening.begin_pass(crew, bundles, "backward", is_backward=True)
                 self._crews.append(crew)
-                crew.open_late = lambda crew=crew, bundles=bundles: opening.open_backward(crew, root, bundles, key)  # type: ignore[misc]
+                crew.open_late = functools.partial(opening.open_backward, crew, root, bundles, key)
                 # A rank that has no gradient of its own must still come, if the others may have one.
                 may_reduce = reaches_all_leaves and any(bundle.syncs and bundle.gradients for bundle in bundles)
                 if may_reduce or not opening.needs_no_peer(root, bundles):

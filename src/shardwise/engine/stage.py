@@ -80,7 +80,7 @@ class Stage:
     def relist(self) -> None:
         for link in self._recurrent:
             if (module := link()) is not None:
-                module._flat_weights = [getattr(module, name, None) for name in module._flat_weights_names]  # type: ignore[misc]
+                module._flat_weights = [getattr(module, name, None) for name in module._flat_weights_names]
                 module._flat_weight_refs = [None] * len(module._flat_weights)
 
 

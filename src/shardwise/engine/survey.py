@@ -19,18 +19,24 @@ originals: Any = WeakIdKeyDictionary()
 _edition = 0
 
 
-def outdate_surveys(*_: Any) -> None:
+def outdate_surveys() -> None:
     global _edition
     _edition += 1
 
 
 def edition() -> int:
-    """Changes whenever any module anywhere gets a new parameter or submodule."""
+    """Changes whenever a module in a unit gets a new parameter or submodule."""
     return _edition
 
 
-module_hooks.register_module_parameter_registration_hook(outdate_surveys)
-module_hooks.register_module_module_registration_hook(outdate_surveys)
+def _on_registration(module: nn.Module, *_: Any) -> None:
+    # Not for any module: slicing a ModuleList makes a new one, and many models do that in every forward.
+    if "_is_fsdp_managed_module" in vars(module):
+        outdate_surveys()
+
+
+module_hooks.register_module_parameter_registration_hook(_on_registration)
+module_hooks.register_module_module_registration_hook(_on_registration)
 
 
 def slot_holding(parameter: Tensor) -> Slot | None:
@@ -50,7 +56,8 @@ def refresh(root: Unit, guard: Any) -> None:
 
 def _survey(unit: Unit, guard: Any, done: dict[Unit, None]) -> None:
     done[unit] = None
-    own, inner = [], {}
+    own = []
+    inner: dict[Unit, None] = {}
     for prefix, module, is_foreign in walk(unit.modules):
         child = unit_of(module)
         if not is_foreign:

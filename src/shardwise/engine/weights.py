@@ -6,6 +6,7 @@
 | `GatheredWeights` | all others | nothing | fills a buffer from the pool |
 """
 
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 
@@ -27,14 +28,18 @@ from shardwise.transport.solo import SoloTransport
 SOLO = SoloTransport()
 
 # By the address of the storage, which every view of a gathered weight shares.
-_by_storage: "weakref.WeakValueDictionary[int, Weights]" = weakref.WeakValueDictionary()
+by_storage: dict[int, "weakref.ref[Weights]"] = {}
 
 
-def weights_under(tensor: Tensor) -> "Weights | None":
-    """The gathered weights that a tensor is a view of, if any."""
+def is_view_of_weights(tensor: Tensor) -> bool:
     if type(tensor) is DTensor:
         tensor = tensor._local_tensor
-    return _by_storage.get(_torch.storage_address(tensor)) if _torch.has_storage(tensor) else None
+    return _torch.has_storage(tensor) and _torch.storage_address(tensor) in by_storage
+
+
+def _unlist(address: int, link: object) -> None:
+    if by_storage.get(address) is link:
+        del by_storage[address]
 
 
 class Weights:
@@ -56,7 +61,8 @@ class Weights:
         """Move the shards in, and return the tensors that will hold the whole weights."""
         for index, slot in enumerate(self.slots):
             slot.rest_in(self.rest.standalone(index))
-        _by_storage[_torch.storage_address(self.full.flat)] = self
+        address = _torch.storage_address(self.full.flat)
+        by_storage[address] = weakref.ref(self, functools.partial(_unlist, address))
         return [self.full.tensor(index) for index in range(len(self.slots))]
 
     def private_bytes(self, pinned: bool) -> int:

@@ -46,7 +46,7 @@ def fully_shard(
         ignored_params: Parameters to leave as they are. Their gradients are not reduced.
         dp_mesh_dims: The data-parallel axes, if the parameters are DTensors on the whole of `mesh`.
         transport: "auto", "shared", "peer", "collective" or "symmetric".
-        schedule: "agreed" lets ranks take different paths. "static" is a promise that they do not, and saves the meetings.
+        schedule: "agreed" lets ranks take different paths. "static" promises that they do not, and holds no meetings.
     """
     _apply(
         FSDPModule, module, mesh, reshard_after_forward, shard_placement_fn, mp_policy, offload_policy, ignored_params,

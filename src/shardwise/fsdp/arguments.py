@@ -32,9 +32,7 @@ def members(module: Any, function: str) -> list[nn.Module]:
         if isinstance(each, FSDPModule):
             raise ValueError(f"module {type(each).__name__} is already sharded or replicated, so {function} refuses it")
         if vars(each).get("_is_fsdp_managed_module") and (name := hooks.first_borrowed(each)):
-            raise ValueError(
-                f"module {type(each).__name__} lies in the unit that has {name}. Call {function} on inner modules first."
-            )
+            raise ValueError(f"module {type(each).__name__} lies in the unit of {name}. Shard inner modules first.")
     if not modules:
         raise ValueError("module is an empty list")
     inside = {inner for each in modules for inner in each.modules() if inner is not each}
@@ -54,7 +52,7 @@ def data_mesh(mesh: Any, dp_mesh_dims: Any, modules: list[nn.Module], *, shards:
         return _named_axes(mesh, dp_mesh_dims, shards)
     if mesh.ndim > (2 if shards else 1):
         raise ValueError(
-            f"mesh must have {'one or two axes' if shards else 'one axis'}, not {mesh.ndim}; slice it, or pass dp_mesh_dims"
+            f"mesh must have {'one or two axes' if shards else 'one axis'}, not {mesh.ndim}; see dp_mesh_dims"
         )
     return DataMesh(mesh, shards)
 
@@ -112,7 +110,7 @@ def settings(mesh: DataMesh, mp_policy: Any, offload_policy: Any, schedule: Any,
     if device.type != "cpu":
         device = torch.device(device.type, torch.get_device_module(device).current_device())
     offload = isinstance(offload_policy, CPUOffloadPolicy)
-    return Settings(device, mp_policy, offload, offload and offload_policy.pin_memory, schedule, regather_size)
+    return Settings(device, mp_policy, offload, getattr(offload_policy, "pin_memory", False), schedule, regather_size)
 
 
 def transport(name: Any, device: torch.device) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardwise import _torch
 from shardwise.engine import hooks, manual, survey
 from shardwise.engine.forward import Call
 from shardwise.engine.unit import unit_of, units_in
@@ -117,7 +118,7 @@ def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
     setattr(module, method_name, types.MethodType(method, module))
 
 
-_end = torch.compiler.disable(Call.end)
+_end = _torch.never_compiled(Call.end)
 
 
 def share_comm_ctx(modules: list[Any]) -> None:

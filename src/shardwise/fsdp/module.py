@@ -134,7 +134,7 @@ class FSDPModule(torch_fsdp.FSDPModule):
         _rewire(self, reduce_scatter=_comm(comm))
 
     def set_all_reduce_hook(self, hook: Callable[[torch.Tensor], None], *, stream: Any = None) -> None:
-        """Call `hook` on each flat reduced gradient, to edit it in place. It runs on `stream`, or else on the reduce's."""
+        """Call `hook` on each flat reduced gradient, to edit it in place: on `stream`, or else on the reduce's."""
         if not callable(hook):
             raise TypeError(f"hook must be a function, not {type(hook).__name__}")
         _rewire(self, calls_user_code=True)
@@ -160,7 +160,7 @@ class FSDPModule(torch_fsdp.FSDPModule):
         """Does nothing: every reduce is a sum, and the scale is applied apart."""
 
     def set_reduce_scatter_unused_params(self, reduce_scatter_unused_params: bool, *, recurse: bool = True) -> None:
-        """Does nothing: a rank always adds zeros for what it did not use, and what no rank used keeps `grad is None`."""
+        """Does nothing: a rank always adds zeros for what it did not use. What no rank used keeps no gradient."""
 
     def set_reduce_scatter_max_input_buffers(self, max_input_buffers: int, *, recurse: bool = True) -> None:
         """How many reduces may be under way at once. Each holds its unit's whole gradients."""
@@ -195,7 +195,7 @@ class FSDPModule(torch_fsdp.FSDPModule):
         raise UsageError("this module is sharded by shardwise, which has none of FSDP2's private state")
 
 
-class ReplicateModule(FSDPModule, _torch.TorchReplicateModule):  # type: ignore[misc]
+class ReplicateModule(FSDPModule, _torch.TorchReplicateModule):
     """Mixed into a module's class by `replicate`."""
 
 

@@ -28,12 +28,12 @@ class _State:
 
 def register(module: nn.Module, unit: Unit) -> None:
     for function in (_torch.TORCH_FULLY_SHARD, _torch.TORCH_REPLICATE):
-        _torch.composable_states(module)[function.__wrapped__] = _State(unit)  # type: ignore[attr-defined]
+        _torch.composable_states(module)[function.__wrapped__] = _State(unit)
 
 
 def unregister(module: nn.Module) -> None:
     for function in (_torch.TORCH_FULLY_SHARD, _torch.TORCH_REPLICATE):
-        _torch.composable_states(module).pop(function.__wrapped__, None)  # type: ignore[attr-defined]
+        _torch.composable_states(module).pop(function.__wrapped__, None)
 
 
 def state_of(module: nn.Module) -> Any:

@@ -1,13 +1,15 @@
 """The interface of every transport, and the values that it is called with."""
 
+import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from shardwise import _torch
 from shardwise.transport.memory import Scratch
 from shardwise.transport.packing import Packing
 
@@ -56,6 +58,8 @@ class Transport(ABC):
         self.rank = rank
         self.size = size
         self.network_bytes = 0
+        # Gathers and reduces can run on different streams, so each has its own.
+        self.gather_scratch = Scratch(device)
         self.scratch = Scratch(device)
 
     @abstractmethod
@@ -76,6 +80,22 @@ class Transport(ABC):
         self.reduce([Reduction([flat], Packing.of((tile.mine.numel(),), self.size), tile.mine, flat.dtype)])
         self.flush()
         self.gather([tile])
+
+
+@contextlib.contextmanager
+def packed(tiles: Sequence[Tile], rank: int, take: Callable[..., list[Tensor]]) -> Iterator[list[Tile]]:
+    """One tile for each dtype, to gather in place of many. `take` gives memory for each (element count, dtype)."""
+    kinds: dict[torch.dtype, list[Tile]] = {}
+    for tile in tiles:
+        if tile.mine.numel():
+            kinds.setdefault(tile.mine.dtype, []).append(tile)
+    requests = [(sum(tile.rows.numel() for tile in kin), dtype) for dtype, kin in kinds.items()]
+    packs = [Tile.of(flat, len(tiles[0].rows), rank) for flat in take(*requests)] if kinds else []
+    for pack, kin in zip(packs, kinds.values(), strict=True):
+        torch.cat([tile.mine for tile in kin], out=pack.mine)
+    yield packs
+    for pack, kin in zip(packs, kinds.values(), strict=True):
+        _torch.split_columns(pack.rows, [tile.rows for tile in kin])
 
 
 def add_up(out: Tensor, terms: Sequence[Tensor], scale: float, accumulate: bool) -> None:

@@ -10,9 +10,9 @@ import os
 import time
 from collections.abc import Sequence
 
-import torch.distributed as dist
 from torch import Tensor
 
+from shardwise._torch import Store
 from shardwise.errors import ShardwiseError
 from shardwise.transport.base import Patience
 from shardwise.transport.segment import Address, Segment, last_error, libc
@@ -21,6 +21,11 @@ _LINE = 64
 _SLOT = 4096
 _HEADER = 8
 _SPIN_SECONDS = 0.001
+
+
+def _has_key(store: Store, key: str) -> bool:
+    time.sleep(0.002)
+    return store.check([key])
 
 
 class _Semaphore:
@@ -51,7 +56,7 @@ class _Semaphore:
 class Board:
     """Cache lines, in order: the lock, the arrival count, each rank's gate, each rank's last round; then the slots."""
 
-    def __init__(self, ranks: Sequence[int], rank: int, store: dist.Store, patience: Patience) -> None:
+    def __init__(self, ranks: Sequence[int], rank: int, store: Store, patience: Patience) -> None:
         self.ranks, self.rank, self.size = ranks, rank, len(ranks)
         self._patience = patience
         self._round = 0
@@ -60,7 +65,7 @@ class Board:
         if rank == 0:
             segment = Segment.create(nbytes)
         else:
-            patience(lambda _: store.check(["board"]) or bool(time.sleep(0.002)), lambda: ranks[:1])
+            patience(lambda _: _has_key(store, "board"), lambda: ranks[:1])
             segment = Segment.open(Address(*json.loads(store.get("board"))))
         try:
             self._attach(segment.map())

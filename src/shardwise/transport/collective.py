@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardwise import _torch
-from shardwise.transport.base import Reduction, Tile, Transport, add_up
+from shardwise.transport.base import Reduction, Tile, Transport, add_up, packed
 from shardwise.transport.packing import Part, Span
 
 # A tensor this large gets a collective of its own, which saves a copy. Smaller ones share one.
@@ -30,21 +30,23 @@ class CollectiveTransport(Transport):
         super().__init__(group.rank(), group.size(), device)
         self._group = group
         self._wait = wait
-        # Gloo coalesces by copying everything once more, and knows fewer dtypes than there are.
+        # Gloo coalesces by copying everything once more.
         self._is_gloo = _torch.backend_name(group, device) == "gloo"
 
     def gather(self, tiles: Sequence[Tile]) -> None:
-        calls: dict[torch.dtype | int, list[Tile]] = {}
-        for tile in tiles:
-            if tile.mine.numel():
-                alone = self._is_gloo and tile.whole.nbytes >= DIRECT_BYTES
-                calls.setdefault(id(tile) if alone else tile.whole.dtype, []).append(tile)
-        for kin in calls.values():
-            outputs, inputs = [tile.whole for tile in kin], [tile.mine for tile in kin]
-            self.network_bytes += (self.size - 1) * sum(mine.nbytes for mine in inputs)
-            if outputs[0].dtype not in (torch.float32, torch.bfloat16, torch.float16):
-                outputs, inputs = ([each.view(torch.uint8) for each in side] for side in (outputs, inputs))
-            self._wait(_torch.all_gather_many(self._group, outputs, inputs))
+        large = [tile for tile in tiles if tile.whole.nbytes >= DIRECT_BYTES]
+        small = [tile for tile in tiles if tile.whole.nbytes < DIRECT_BYTES]
+        with packed(small, self.rank, self.gather_scratch.take) as packs:
+            calls: dict[torch.dtype | int, list[Tile]] = {}
+            for tile in large + packs:
+                calls.setdefault(id(tile) if self._is_gloo else tile.whole.dtype, []).append(tile)
+            for kin in calls.values():
+                outputs, inputs = [tile.whole for tile in kin], [tile.mine for tile in kin]
+                self.network_bytes += (self.size - 1) * sum(mine.nbytes for mine in inputs)
+                # Backends know fewer dtypes than there are.
+                if outputs[0].dtype not in (torch.float32, torch.bfloat16, torch.float16):
+                    outputs, inputs = ([each.view(torch.uint8) for each in side] for side in (outputs, inputs))
+                self._wait(_torch.all_gather_many(self._group, outputs, inputs))
 
     def reduce(self, reductions: Sequence[Reduction]) -> None:
         for reduction in reductions:

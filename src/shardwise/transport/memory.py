@@ -63,4 +63,5 @@ class Pool:
 
     def give_back(self, block: Tensor) -> None:
         self._free.append(block)
-        self._free.sort(key=Tensor.numel)
+        # In one order whatever the history, so that every step uses the same addresses.
+        self._free.sort(key=lambda each: (each.numel(), each.data_ptr()))

@@ -10,8 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardwise import _torch
-from shardwise.transport.base import Reduction, Tile, Transport, add_up
+from shardwise.transport.base import Reduction, Tile, Transport, add_up, packed
 from shardwise.transport.packing import SMALL_PIECE_BYTES, Packed, Part, rounds
 
 WINDOW_BYTES = 16 * 2**20
@@ -28,18 +27,10 @@ class PeerTransport(Transport):
         self._others = [(self.rank + step) % self.size for step in range(1, self.size)]
 
     def gather(self, tiles: Sequence[Tile]) -> None:
-        messages = [tile.rows for tile in tiles if tile.mine.nbytes > SMALL_PIECE_BYTES]
-        small: dict[torch.dtype, list[Tile]] = {}
-        for tile in tiles:
-            if 0 < tile.mine.nbytes <= SMALL_PIECE_BYTES:
-                small.setdefault(tile.mine.dtype, []).append(tile)
-        requests = [(self.size * sum(tile.mine.numel() for tile in kin), dtype) for dtype, kin in small.items()]
-        packs = [flat.view(self.size, -1) for flat in self.scratch.take(*requests)]
-        for pack, kin in zip(packs, small.values(), strict=True):
-            torch.cat([tile.mine for tile in kin], out=pack[self.rank])
-        self._swap([(rank, rows[self.rank], rows[rank]) for rows in messages + packs for rank in self._others])
-        for pack, kin in zip(packs, small.values(), strict=True):
-            _torch.split_columns(pack, [tile.rows for tile in kin])
+        large = [tile for tile in tiles if tile.mine.nbytes > SMALL_PIECE_BYTES]
+        small = [tile for tile in tiles if tile.mine.nbytes <= SMALL_PIECE_BYTES]
+        with packed(small, self.rank, self.gather_scratch.take) as packs:
+            self._swap([(rank, tile.mine, tile.rows[rank]) for tile in large + packs for rank in self._others])
 
     def reduce(self, reductions: Sequence[Reduction]) -> None:
         parts = []

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardwise import _torch
-from shardwise.transport.base import Reduction, Tile, add_up
+from shardwise.transport.base import Reduction, Tile, add_up, packed
 from shardwise.transport.collective import CollectiveTransport, as_real
 from shardwise.transport.memory import Scratch
 
@@ -53,23 +53,24 @@ class StagedTransport(CollectiveTransport):
         reduce_scatter: Comm | None,
     ) -> None:
         super().__init__(group, device, wait)
+        self._device = device
         self._all_gather = all_gather
         self._reduce_scatter = reduce_scatter
 
     def gather(self, tiles: Sequence[Tile]) -> None:
         if self._all_gather is None:
             return super().gather(tiles)
-        for dtype in dict.fromkeys(tile.mine.dtype for tile in tiles if tile.mine.numel()):
-            kin = [tile for tile in tiles if tile.mine.dtype == dtype and tile.mine.numel()]
-            length = sum(tile.mine.numel() for tile in kin)
-            flat = self._all_gather.allocate((self.size * length,), dtype=dtype, device=kin[0].mine.device)
-            rows = flat.view(self.size, length)
-            torch.cat([tile.mine for tile in kin], out=rows[self.rank])
-            self.network_bytes += (self.size - 1) * length * dtype.itemsize
-            self._wait(
-                self._all_gather(output_tensor=flat, input_tensor=rows[self.rank], group=self._group, async_op=True)
-            )
-            _torch.split_columns(rows, [tile.rows for tile in kin])
+        for dtype in dict.fromkeys(tile.mine.dtype for tile in tiles):
+            with packed([tile for tile in tiles if tile.mine.dtype == dtype], self.rank, self._take) as packs:
+                for whole, _, mine in packs:
+                    self.network_bytes += (self.size - 1) * mine.nbytes
+                    self._wait(
+                        self._all_gather(output_tensor=whole, input_tensor=mine, group=self._group, async_op=True)
+                    )
+
+    def _take(self, request: tuple[int, torch.dtype]) -> list[Tensor]:
+        assert self._all_gather is not None
+        return [self._all_gather.allocate(request[:1], dtype=request[1], device=self._device)]
 
     def _reduce_one(self, reduction: Reduction) -> None:
         if self._reduce_scatter is None:
