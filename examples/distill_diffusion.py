@@ -5,7 +5,8 @@
 A teacher UNet first learns to denoise 8x8 pictures of a bright bar, and is then frozen. The student turns noise into
 a picture in one step. A critic learns to denoise the student's pictures, and the student moves along the difference
 between the teacher's and the critic's estimates (distribution matching). An average of its weights is exported.
-Run the command again with more --steps, at any world size, to go on from the checkpoint.
+The defaults show the mechanics in about a minute on a CPU, which is too short for good pictures. Run the command
+again with more --steps, at any world size, to go on from the checkpoint.
 """
 
 import argparse

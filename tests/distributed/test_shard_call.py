@@ -85,6 +85,8 @@ def _wrong_arguments():
         assert_identical(weights_and_buffers(model), before)
     with pytest.raises(ValueError, match="already sharded"):
         sw.shard(sw.shard(model))
+    with pytest.raises(ValueError, match="already sharded, at '0'"):
+        sw.shard(nn.Sequential(model.embed))
 
 
 def test_wrong_argument_is_named_on_every_rank_and_leaves_the_model_as_it_was(ranks):
@@ -170,6 +172,20 @@ def _checkpointed():
 
 def test_checkpointed_activations_are_recomputed_with_the_same_names_and_gradients(ranks):
     ranks(2, _checkpointed)
+
+
+def _compiled():
+    model, eager = (sw.shard(net(), precision="bf16", checkpoint_activations=True) for _ in range(2))
+    for block in model.blocks:
+        block.compile(backend="eager")
+    for each in (model, eager):
+        each(batch(0, dist.get_rank())).float().square().sum().backward()
+    assert_identical(*(whole([p.grad for p in each.parameters()]) for each in (model, eager)))
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")  # Dynamo looks at it.
+def test_checkpointed_bf16_blocks_can_be_compiled(ranks):
+    ranks(2, _compiled)
 
 
 def _checkpointed_statistics():

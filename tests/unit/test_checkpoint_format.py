@@ -63,7 +63,7 @@ def test_extra_comes_back_with_its_types(tmp_path):
 def rewrite_manifest(folder, change):
     document = json.loads((folder / MANIFEST).read_text())
     change(document)
-    document["crc32"] = zlib.crc32(json.dumps(document["contents"], separators=(",", ":")).encode())
+    document["crc32"] = zlib.crc32(json.dumps(document["contents"], separators=(",", ":"), sort_keys=True).encode())
     (folder / MANIFEST).write_text(json.dumps(document))
 
 

@@ -114,9 +114,9 @@ def damaged(path: Path, reason: str) -> CheckpointError:
     return CheckpointError(f"{path} is damaged: {reason}. Load an earlier checkpoint, or copy this one again.")
 
 
-def _compact(value: Any) -> bytes:
-    return json.dumps(value, separators=(",", ":")).encode()
+def _compact(value: Any, sort_keys: bool = False) -> bytes:
+    return json.dumps(value, separators=(",", ":"), sort_keys=sort_keys).encode()
 
 
 def _checksum(contents: Any) -> int:
-    return zlib.crc32(_compact(contents))
+    return zlib.crc32(_compact(contents, sort_keys=True))

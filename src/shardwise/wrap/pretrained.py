@@ -125,8 +125,10 @@ def _read_config(
                 name, return_unused_kwargs=True, **hub, **({} if config_class else trusted), **changes
             )
         except (OSError, ValueError, TypeError, AttributeError) as error:
-            where = "" if folder.exists() else " as a folder or as a Hub id"
-            raise CheckpointError(f"cannot read the model {name}{where}: {str(error).splitlines()[0]}") from error
+            problem = f"cannot read {folder / 'config.json'}"
+            if not folder.exists():
+                problem = f"there is no folder {name}, and the Hub gave no model of that name"
+            raise CheckpointError(f"{problem}: {str(error).splitlines()[0]}") from error
     if getattr(config, "quantization_config", None) or "quantization_config" in unused:
         raise CheckpointError(f"{name} is quantized, which from_pretrained() does not read. Use its original weights.")
     config.name_or_path = name

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from shardwise._torch import is_wrapper_subclass
@@ -79,7 +80,7 @@ def shard_with(model: nn.Module, options: Options, readers: dict[int, Reader]) -
     """`readers` has, by the id of a meta tensor, the way to its stored values."""
     world = init()
     with together(_WHAT):
-        model = _checked(model)
+        model = _checked(model, options.mesh)
         options.ranks_per_shard_group(world)
         units = choose_units(model, options.units, options.min_params)
         weights = collect(model)
@@ -102,13 +103,13 @@ def shard_with(model: nn.Module, options: Options, readers: dict[int, Reader]) -
         _apply(model, list(units.values()), weights, options, mesh)
 
 
-def _checked(model: nn.Module) -> nn.Module:
+def _checked(model: nn.Module, mesh: DeviceMesh | None) -> nn.Module:
     if isinstance(model, DistributedDataParallel | nn.DataParallel):
         raise ValueError(f"model is wrapped in {type(model).__name__}, whose place shard() takes. Pass model.module.")
     model = unwrap(model)
     if isinstance(model, nn.ModuleList | nn.ModuleDict):
         raise ValueError(f"model is a {type(model).__name__}, which is never called. Shard each of its members.")
-    if sharded := [name or "the root" for name, module in model.named_modules() if isinstance(module, FSDPModule)]:
+    if sharded := [name or "the root" for name, module in model.named_modules() if _is_sharded(module)]:
         raise ValueError(f"model is already sharded, at {listed(sharded, 3)}. Call shard() once, or use fully_shard().")
     if lazy := [name for name, p in (*model.named_parameters(), *model.named_buffers()) if nn.parameter.is_lazy(p)]:
         raise ValueError(f"model has lazy parameters with no shape yet: {listed(lazy)}. Run one forward first.")
@@ -117,7 +118,24 @@ def _checked(model: nn.Module) -> nn.Module:
             f"model has parameters that are not ordinary dense tensors: {listed(odd)}. "
             "Use fully_shard(), and list them in ignored_params."
         )
+    if split := [name for name, parameter in model.named_parameters() if _is_split_over(parameter, mesh)]:
+        raise ValueError(
+            f"mesh includes ranks over which {listed(split, 3)} are already split. "
+            'With tensor parallelism, pass the data-parallel axes alone: mesh=mesh["dp"].'
+        )
     return model
+
+
+def _is_sharded(module: nn.Module) -> bool:
+    """Also true of a module inside a unit, such as a trunk that this model shares with another."""
+    return bool(vars(module).get("_is_fsdp_managed_module")) or isinstance(module, FSDPModule)
+
+
+def _is_split_over(parameter: Tensor, mesh: DeviceMesh | None) -> bool:
+    if not isinstance(parameter, DTensor):
+        return False
+    ranks = range(init().size) if mesh is None else mesh.mesh.flatten().tolist()
+    return len(set(parameter.device_mesh.mesh.flatten().tolist()).intersection(ranks)) > 1
 
 
 def _is_dense(parameter: Tensor) -> bool:
@@ -173,8 +191,9 @@ def _apply(model: nn.Module, units: list[nn.Module], weights: list[Weight], opti
             in_bf16 = options.precision == "bf16"
             prepare_parameter(weight, precision.dtype_at_rest(weight.original) if in_bf16 else weight.original.dtype)
         options.make_unit(unit, mesh, is_root=unit is model)
+        members = set(unit.modules())
         for weight in new:
-            fill_shard(weight)
+            fill_shard(weight, members)
         done.update(new)
     if options.precision == "bf16":
         precision.cast_inputs_where_needed(model)

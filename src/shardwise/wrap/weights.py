@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from shardwise.checkpoint.boxes import Box, as_bytes, box_of, local
 from shardwise.checkpoint.heap import trim_heap
+from shardwise.fsdp import mark_replaced
 from shardwise.wrap.options import device_of
 
 # Fills a tensor with one part of a weight that is stored elsewhere.
@@ -113,33 +114,26 @@ class Pieces:
 
 def prepare_parameter(weight: Weight, dtype: torch.dtype) -> None:
     """Make the parameter one that the engine can shard into real memory of `dtype`. Its values come later."""
-    # The same object where possible: the engine knows an optimizer that was built too early by its parameters.
     old = weight.original
-    if isinstance(old, DTensor):
+    if not old.is_meta and not isinstance(old, DTensor):
         if old.dtype != dtype:
-            weight.original = nn.Parameter(old.detach().to(dtype), old.requires_grad)
-    elif old.is_meta:
-        blank = torch.full((), torch.nan if dtype.is_floating_point else 0, dtype=dtype, device="cpu")
-        new = nn.Parameter(blank.expand(old.shape), old.requires_grad)
+            old.grad, old.data = None, old.data.to(dtype)  # The same object, which keeps its hooks.
+    elif old.is_meta or old.dtype != dtype:
+        blank = torch.zeros((), dtype=dtype, device="cpu").expand(old.shape)  # It takes no memory.
+        new = nn.Parameter(blank if old.is_meta else old.detach().to(dtype), old.requires_grad)
         vars(new).update(vars(old))
-        try:
-            torch.utils.swap_tensors(old, new)
-        except RuntimeError:  # Something holds a weak reference to it, as recurrent layers do.
-            weight.original = new
-    elif old.dtype != dtype:
-        old.grad, old.data = None, old.data.to(dtype)
-    weight.put(weight.original)
+        weight.put(new)
 
 
-def fill_shard(weight: Weight) -> None:
-    """Give a parameter that has just been sharded its values."""
-    # A tied parameter is replaced first in the unit that owns it.
-    shard = next((held for held in map(weight.held, weight.places) if held is not weight.original), weight.original)
+def fill_shard(weight: Weight, unit: set[nn.Module]) -> None:
+    """Give a parameter its values, now that the modules in `unit` hold it as a shard."""
+    shard = weight.held(next(place for place in weight.places if place[0] in unit))
     assert shard is not None
     if weight.reader is not None:
         weight.reader(local(shard), box_of(shard))
     elif weight.piece is not None and weight.piece.numel():
         local(shard).copy_(weight.piece)
+    mark_replaced(weight.original, shard)  # So that an optimizer that was built too early raises.
     weight.original, weight.piece, weight.reader = shard, None, None
     trim_heap(shard.nbytes)
 
