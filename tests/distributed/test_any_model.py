@@ -504,3 +504,48 @@ def gathering():
 
 def test_gathered_model_is_plain_and_keeps_edits_only_on_request(ranks, transport):
     ranks(3, gathering)
+
+
+def initialised_after_sharding():
+    def build():
+        return nn.Sequential(nn.Embedding(7, 6, padding_idx=4), nn.Linear(6, 6), nn.Linear(6, 6))
+
+    with torch.device("meta"):
+        model = sw.fully_shard(build())
+    reference = build()
+    for each in (model.to_empty(device="cpu"), reference):
+        torch.manual_seed(1)
+        for module in each:
+            module.reset_parameters()
+        each[1].weight.data[1:5, 2].mul_(3)
+    assert_same_weights(model, reference)
+
+
+@pytest.mark.parametrize("world_size", [1, 2, 3])
+def test_initialising_shards_gives_the_unsharded_weights(ranks, world_size):
+    ranks(world_size, initialised_after_sharding)
+
+
+def tied_late():
+    torch.manual_seed(0)
+    reference = Tied()
+    with torch.device("meta"):
+        model = Tied()
+        model.head.weight = nn.Parameter(torch.empty(11, 6))
+    shard_children(model)
+    model.head.weight = model.embed.weight
+    model.to_empty(device="cpu").load_state_dict(reference.state_dict())
+    train_both(model, reference)
+
+
+def test_weights_can_be_tied_after_sharding(ranks, transport):
+    ranks(2, tied_late)
+
+
+def weight_penalty(model, rank, step):
+    loss = plain_loss(model, rank, step)
+    return loss + 0.1 * sum(whole(each.square().sum()) for each in model.parameters())
+
+
+def test_penalty_on_the_parameters_adds_its_gradient(ranks, transport):
+    ranks(2, check, Net, shard_blocks, weight_penalty, microbatches=2)

@@ -151,3 +151,26 @@ def test_script_may_end_with_no_shutdown_call(tmp_path):
 def test_wrong_time_limit_is_named():
     with pytest.raises(ValueError, match="timeout must be a positive number"):
         sw.init(timeout=-torch.inf)
+
+
+def allocation_fails():
+    from shardwise.engine.weights import GatheredWeights
+
+    model, reference = twins()
+    train_both(model, reference, steps=1)
+    original = GatheredWeights.reallocate
+
+    def fail_once(self):
+        GatheredWeights.reallocate = original
+        out_of_memory()
+
+    if dist.get_rank() == 1:
+        GatheredWeights.reallocate = fail_once
+    with pytest.raises((MemoryError, sw.RankFailedError), match="out of memory"):
+        model(batch(0))
+    train_both(model, reference)
+
+
+def test_model_is_usable_after_one_rank_could_not_allocate_a_gather(ranks, monkeypatch):
+    monkeypatch.setenv("SHARDWISE_TRANSPORT", "collective")
+    ranks(2, allocation_fails)

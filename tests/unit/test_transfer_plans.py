@@ -8,7 +8,7 @@ from shardwise.coordinator.reports import list_positions, name_ranks
 def starts(text, nbytes=MERGE_BYTES, hints=None):
     """What starts at each step of a plan written as in "g1 r1"."""
     order = [Transfer({"g": Kind.GATHER, "r": Kind.REDUCE}[word[0]], int(word[1:])) for word in text.split()]
-    steps = schedule(order, [Facts(0, nbytes, (hints or {}).get(each.unit, ())) for each in order])
+    steps = schedule(order, [Facts(0, nbytes, 0, (hints or {}).get(each.unit, ())) for each in order])
     return [
         " ".join("+".join(f"{each.kind.name[0].lower()}{each.unit}" for each in batch) for batch in step.batches)
         for step in steps

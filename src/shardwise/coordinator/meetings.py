@@ -47,7 +47,7 @@ class Coordinator:
             steps, self.optimizer_steps = self.optimizer_steps, 0
             if failure is None and any(note[:3] != [what, steps, None] for note, _ in runs):
                 raise self._disagreement(self.by_rank(runs))
-            self.watch.last_meeting = what
+            self.watch.last_meeting = self.watch.activity or what
         return [(note[3], count) for note, count in runs]
 
     def by_rank(self, values: Values) -> dict[int, Any]:
@@ -76,13 +76,9 @@ class Coordinator:
     def _exchange(self, note: str) -> list[tuple[str, int]]:
         if self.watch.fault is not None:
             self.watch.raise_fault()
-        if self._channel is None:
-            self._channel = self._connect()
-        try:
+        with self.watch.uninterrupted():
+            self._channel = self._channel or self._connect()
             return self._channel.exchange(note)
-        except KeyboardInterrupt:
-            self.watch.fault = RankFailedError(f"rank {self.rank} was interrupted in {self.watch.position()}.")
-            raise
 
     def _connect(self) -> Channel:
         if self.pretended or len(self.ranks) == 1:

@@ -9,6 +9,7 @@
 | raises | Runs the rest of the plan, and tells the meeting. The others raise there, so all end in the same place. |
 """
 
+import collections
 import functools
 import operator
 import threading
@@ -16,9 +17,9 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol
 
 from shardwise.coordinator.meetings import Coordinator, Values
-from shardwise.coordinator.plan import Facts, Kind, Step, Transfer
+from shardwise.coordinator.plan import GATHERS, REDUCES, Facts, Kind, Step, Transfer
 from shardwise.coordinator.reports import list_positions
-from shardwise.errors import DivergenceError, ShardwiseError
+from shardwise.errors import DivergenceError, RankFailedError, ShardwiseError
 
 # How long a rank holds back its own exception while it serves the others. After that it serves in the background.
 _GRACE_SECONDS = 5.0
@@ -50,6 +51,7 @@ class Pass:
         self.key: Hashable = None
         self._steps: list[Step] = []
         self._cursor = 0
+        self._due: collections.deque[Sequence[Transfer]] = collections.deque()
         self._needed = 0
         self._started_late: set[Transfer] = set()
         self._ended_by: ShardwiseError | None = None
@@ -93,7 +95,7 @@ class Pass:
             self._ask(transfer, None)
         self._run_until(index)
         self._needed |= 1 << index
-        self._started_late.update([transfer] if transfer.kind in (Kind.REDUCE, Kind.REDUCE_SHARDS) else [])
+        self._started_late.update([transfer] if transfer.kind in REDUCES else [])
         self._run_next()
 
     def close(self, report: Callable[[], Any]) -> list[Any]:
@@ -114,13 +116,12 @@ class Pass:
 
         def wind_up() -> None:
             try:
-                with self.coordinator.doing(f"{self.what}, after an exception"):
-                    self._run_until(len(self._steps))
-                    self._worker.drain()
-                    self.coordinator.meet(self.what, failure=failure)
-            except ShardwiseError:
-                # The caller is raising the first cause. A lasting fault is kept by the watch for the next call.
-                pass
+                with self.coordinator.doing(f"{self.what}, after an exception"), self.coordinator.watch.uninterrupted():
+                    self._start_due()
+                    self._serve_rest(failure)
+            except Exception:
+                # The caller is raising the first cause. The watch keeps this one, for the peers and the next call.
+                assert self.coordinator.watch.fault is not None
             finally:
                 then()
 
@@ -129,6 +130,22 @@ class Pass:
         thread = self.coordinator.winding_up = threading.Thread(target=wind_up, name="shardwise-wind-up", daemon=True)
         thread.start()
         thread.join(_GRACE_SECONDS)
+
+    def _serve_rest(self, failure: str) -> None:
+        try:
+            self._run_until(len(self._steps))
+        except ShardwiseError:
+            # Another rank's failure, told at a meeting within the plan, has ended the pass for all.
+            if self._ended_by is None:
+                raise
+        self._worker.drain()
+        if self._ended_by is None:
+            self.fail_at_meeting(failure)
+
+    def fail_at_meeting(self, failure: str) -> None:
+        """Tell the meeting that the others are coming to now."""
+        self.coordinator.meet(self.what, failure=failure)
+        self._ended_by = RankFailedError(f"rank {self.coordinator.rank} {failure}")
 
     def _find(self, transfer: Transfer) -> int | None:
         steps = self._steps
@@ -141,10 +158,21 @@ class Pass:
     def _run_next(self) -> Transfer:
         step = self._steps[self._cursor]
         self._cursor += 1
-        for batch in step.batches:
-            self._started_late.difference_update(batch)
-            self._worker.start(batch)
+        self._due += step.batches
+        self._start_due()
         return step.transfer
+
+    def _start_due(self) -> None:
+        while self._due:
+            batch = self._due.popleft()
+            self._started_late.difference_update(batch)
+            try:
+                self._worker.start(batch)
+            except BaseException:
+                # It may have run out of memory before anything was sent. The others are still owed the transfer.
+                if batch[0].kind in GATHERS + REDUCES:
+                    self._due.appendleft(batch)
+                raise
 
     def _ask(self, wanted: Transfer | None, report: Any) -> list[Any]:
         """Extend the plan by what the ranks want. If none wants anything, return their reports."""

@@ -38,6 +38,8 @@ class Facts(NamedTuple):
 
     signature: int
     merge_bytes: int
+    # Only transfers that go the same way can be merged.
+    way: int = 0
     prefetch: tuple[int, ...] = ()
 
 
@@ -86,6 +88,7 @@ def _batches(order: Sequence[Transfer], facts: Sequence[Facts], kinds: tuple[Kin
             continue
         if batch and (
             transfer.kind != order[batch[0]].kind
+            or facts[index].way != facts[batch[0]].way
             or len(batch) == MERGE_COUNT
             or sum(facts[member].merge_bytes for member in [*batch, index]) > MERGE_BYTES
             or any(order[member].unit == transfer.unit for member in batch)

@@ -6,10 +6,11 @@ The waiting thread never touches the store, which can block for minutes when a l
 """
 
 import atexit
+import contextlib
 import json
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NoReturn, TypeVar
 
 from shardwise._torch import Store
@@ -24,6 +25,7 @@ _POLL_SECONDS = 0.1
 _BEAT_SECONDS = 0.25
 _FRESH_SECONDS = 1.0
 _STORE_SECONDS = 2.0
+_LAST_WORD_SECONDS = 2.0
 
 
 class Watch:
@@ -37,6 +39,7 @@ class Watch:
         self._rank = rank
         self._store = store
         self._waits = 0
+        self._store_is_gone = False
         self._reported: ShardwiseError | None = None
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._beat, name="shardwise-watch", daemon=True)
@@ -55,11 +58,11 @@ class Watch:
             while not poll(_POLL_SECONDS):
                 if self.fault is not None:
                     self.raise_fault()
-                # A peer may have done its part and exited just now, so the poll gets the last word.
-                if (fault := self._known_fault()) is not None and not poll(_POLL_SECONDS):
+                if (fault := self._known_fault()) is not None:
+                    # A peer may have done its part and ended normally, while another is still at work.
+                    if poll(_LAST_WORD_SECONDS):
+                        return
                     self._fail(fault)
-                elif fault is not None:
-                    return
                 if time.monotonic() - started > time_limit():
                     self._fail(self._diagnose_stall(list(missing())))
         finally:
@@ -68,6 +71,17 @@ class Watch:
     def raise_fault(self) -> NoReturn:
         assert self.fault is not None
         raise type(self.fault)(*self.fault.args)
+
+    @contextlib.contextmanager
+    def uninterrupted(self) -> Iterator[None]:
+        """Around an exchange. If it is cut short, the ranks no longer agree on what the next message is."""
+        try:
+            yield
+        except BaseException as error:
+            if self.fault is None:
+                cause = f"rank {self._rank} raised {error!r} in the middle of a transfer, in {self.position()}."
+                self._record(RankFailedError(f"{cause}\nThe job cannot go on. Restart it from a checkpoint."))
+            raise
 
     def explain(self, error: Exception) -> Exception:
         """The error to raise for a transfer that failed by itself, as one does when a connection closes."""
@@ -153,8 +167,10 @@ class Watch:
             try:
                 answers.append(question())
             except RuntimeError:
-                return
+                self._store_is_gone = True
 
+        if self._store_is_gone:
+            return None
         thread = threading.Thread(target=ask, name="shardwise-diagnosis", daemon=True)
         thread.start()
         thread.join(_STORE_SECONDS + _FRESH_SECONDS)
@@ -173,6 +189,7 @@ class Watch:
                         self._reported = self._read_fault()
                 except RuntimeError:
                     # The store's host is gone. Transfers will tell, and the diagnosis says that the store is silent.
+                    self._store_is_gone = True
                     return
             was_inside = inside
 

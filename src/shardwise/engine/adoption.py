@@ -13,6 +13,10 @@ from shardwise.errors import UsageError
 
 def check_shards(bundle: Bundle) -> None:
     """Unbind the bundle if a shard has left its buffer, and refuse what cannot be bound."""
+    if not all(slot.sites for slot in bundle.slots):
+        # The user has tied a weight to another, or deleted it.
+        bundle.unbind()
+        bundle.slots = [slot for slot in bundle.slots if slot.sites]
     moved = bundle.route is None
     for slot in bundle.slots:
         sharded = slot.sharded

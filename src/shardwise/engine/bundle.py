@@ -141,11 +141,8 @@ class Bundle:
         self.route, self.weights, self.moving, self.gradients = None, [], [], []
         self.phase = Phase.SHARDED
 
-    def notice_conversion(self) -> None:
-        """After `Module.to`, which leaves plain DTensors. Buffers that the shards have left are freed at once."""
-        for slot in self.slots:
-            if slot.sites and slot.sites[0][0].get(slot.sites[0][1]) is slot.sharded:
-                slot.claim(slot.sharded)
+    def unbind_if_moved(self) -> None:
+        """After `Module.to`: buffers that the shards have left are freed at once."""
         if any(slot.sharded._local_tensor.data_ptr() != slot.pointer for slot in self.slots):
             self.unbind()
 

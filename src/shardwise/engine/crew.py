@@ -4,7 +4,7 @@ import collections
 import itertools
 import time
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -68,6 +68,7 @@ class Crew:
     def bind(self, bundle: Bundle) -> None:
         device = bundle.settings.device
         route = self.known_route(bundle) or build_route(self.coordinator, bundle.mesh, device, bundle.options.wiring)
+        route.number = route.number or len(self._routes) + 1
         self._routes[_route_key(bundle)] = route
         reserve = self._reserves.get(device)
         if reserve is None:
@@ -140,7 +141,12 @@ class Crew:
         # In shared memory a transfer has no fixed cost worth sharing, and waiting for others would only hold memory.
         nbytes = MERGE_BYTES if bundle.route.share else sum(weights.nbytes for weights in bundle.weights)
         hints = bundle.options.backward_prefetch if self.is_backward else bundle.options.forward_prefetch
-        return Facts(bundle.signature, nbytes, tuple(each.number or 0 for link in hints if (each := link())))
+        return Facts(
+            bundle.signature,
+            nbytes,
+            2 * bundle.route.number + bundle.settings.offload,
+            tuple(each.number or 0 for link in hints if (each := link())),
+        )
 
     def name(self, transfer: Transfer) -> str:
         if transfer.kind is Kind.JOIN:
@@ -155,13 +161,12 @@ class Crew:
         bundles = [self._numbered[transfer.unit] for transfer in batch]
         self.touched.update(dict.fromkeys(bundles))
         with _torch.no_torch_function():
-            for alike in _on_one_route(bundles):
-                if kind in GATHERS:
-                    self._start_gathers(alike, again=kind is Kind.REGATHER)
-                elif kind in REDUCES:
-                    self._start_reduces(alike, defer=kind is Kind.REDUCE_SHARDS)
-                else:
-                    self._settle(alike[0])
+            if kind in GATHERS:
+                self._start_gathers(bundles, again=kind is Kind.REGATHER)
+            elif kind in REDUCES:
+                self._start_reduces(bundles, defer=kind is Kind.REDUCE_SHARDS)
+            else:
+                self._settle(bundles[0])
 
     def skipped(self, transfer: Transfer) -> None:
         bundle = self._numbered.get(transfer.unit) if transfer.kind in GATHERS else None
@@ -181,7 +186,8 @@ class Crew:
         self._await_reduces(keep=0)
         while self._unflushed:
             _, route = self._unflushed.popitem()
-            route.reduce_lane.run(route.shard.flush).wait()
+            with self.coordinator.watch.uninterrupted():
+                route.reduce_lane.run(route.shard.flush).wait()
 
     def _start_gathers(self, bundles: list[Bundle], *, again: bool) -> None:
         # A rank that is using the weights right now still owes the others its part, and takes theirs elsewhere.
@@ -317,11 +323,6 @@ def _route_key(bundle: Bundle) -> Hashable:
     return bundle.mesh.grid, bundle.mesh.shards, bundle.settings.device, bundle.options.wiring
 
 
-def _on_one_route(bundles: list[Bundle]) -> Iterator[list[Bundle]]:
-    for _, alike in itertools.groupby(bundles, lambda bundle: (id(bundle.route), bundle.settings.offload)):
-        yield list(alike)
-
-
 def _run(
     run: Callable[[Callable[[], None]], Handle], verb: str, bundles: list[Bundle], job: Callable[[], None]
 ) -> Handle:
@@ -340,7 +341,11 @@ def _run(
             left, weight = left - share, weight - size
 
     started = time.perf_counter()
-    with jobs.label(verb, lambda: ", ".join(bundle.name for bundle in bundles)), _torch.unobserved():
+    with (
+        jobs.label(verb, lambda: ", ".join(bundle.name for bundle in bundles)),
+        _torch.unobserved(),
+        bundles[0].crew.coordinator.watch.uninterrupted(),
+    ):
         handle = run(counted)
     bundles[0].tally.wait_seconds += time.perf_counter() - started
     return handle

@@ -197,11 +197,15 @@ class Joining:
     def join(self, crew: Crew, mark: int) -> None:
         unit = self._find(crew, mark)
         assert unit is not None and crew.current is not None
-        self._survey(unit)
-        bundles = unit.by_crew[crew]
         # A gather that the plan began early may be reading the shards.
         crew.drain()
-        prepare(crew, [bundle for bundle in bundles if bundle not in crew.prepared])
+        try:
+            self._survey(unit)
+            bundles = unit.by_crew[crew]
+            prepare(crew, [bundle for bundle in bundles if bundle not in crew.prepared])
+        except Exception as error:
+            crew.current.fail_at_meeting(f"raised {error!r} in the forward of {unit.name}.")
+            raise
         _agree_and_bind(crew, unit, bundles, crew.current.meet(_note(crew, unit, bundles), about=", under way"))
         crew.prepared.update(bundles)
 

@@ -2,7 +2,7 @@
 
 | Class | When | What it adds |
 |---|---|---|
-| `ShardedParameter` | at rest | errors that name it; a working `.data =`; optimizer kernels straight on the shards |
+| `ShardedParameter` | at rest | errors that name it, a working `.data =`, and what `operators` lists |
 | `WatchedParameter` | at rest, from forward to step | `autograd.grad` and `zero_grad` reach the gathered twin |
 | `GatheredParameter` | in use | edits through `.data` are noticed; between passes, `.grad` is the shard's |
 
@@ -10,15 +10,15 @@ Watching slows every attribute access, which is why it is off while the optimize
 """
 
 import copy
-import functools
 import sys
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 
 from shardwise import _torch
+from shardwise.engine import operators
 from shardwise.errors import UsageError
 
 if TYPE_CHECKING:
@@ -28,16 +28,6 @@ _aten = torch.ops.aten
 _base: Any = torch._C.TensorBase
 get_grad = _base.grad.__get__
 set_grad = _base.grad.__set__
-
-# In-place and elementwise over all their tensor arguments, so each rank can run them on what it holds.
-_LOCAL_OPERATORS = {
-    *(f"aten::_fused_{name}_" for name in ("adam", "adamw", "sgd", "adagrad")),
-    *(
-        f"aten::{prefix}{name}_"
-        for prefix in ("", "_foreach_")
-        for name in ("add", "mul", "addcdiv", "addcmul", "lerp")
-    ),
-}
 
 
 def slot_of(tensor: Any) -> "Slot | None":
@@ -55,26 +45,17 @@ class ShardedParameter(DTensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        kwargs = kwargs or {}
-        if _runs_locally(func) and not any(isinstance(value, DTensor) for value in kwargs.values()):
-            if (local_args := _local_arguments(args)) is not None:
-                return None if func(*local_args, **kwargs) is None else args[0]
-            args = (args[0], *(_placed_like(each, args[0]) for each in args[1:]))
-        if func is _aten.copy_.default and isinstance(args[0], DTensor) and not isinstance(args[1], DTensor):
-            args = (args[0], _own_share(args[1].expand(args[0].shape), args[0]), *args[2:])
         try:
-            result = func(
-                *_as_plain_dtensors(args), **dict(zip(kwargs, _as_plain_dtensors(kwargs.values()), strict=True))
-            )
+            result = operators.run(func, args, kwargs or {})
         except RuntimeError as error:
             if "mixed torch.Tensor and DTensor" not in str(error):
                 raise
             raise _mixing_error(func, args) from None
         # A view or a cast can be misused just as the parameter can, so it keeps the name.
         is_alike = (func.is_view or func is _aten._to_copy.default) and func is not _aten.detach.default
-        if is_alike and type(result) is DTensor and "_shardwise_slot" in vars(args[0]):
+        if is_alike and type(result) is DTensor:
             result.__class__ = ShardedParameter
-            vars(result)["_shardwise_slot"] = vars(args[0])["_shardwise_slot"]
+            vars(result)["_shardwise_slot"] = vars(args[0]).get("_shardwise_slot")
         return result
 
     def detach(self) -> Tensor:
@@ -103,7 +84,7 @@ class ShardedParameter(DTensor):
                 "Resize parameters before sharding."
             )
         if not isinstance(value, DTensor):
-            value = _own_share(value.detach(), self)
+            value = operators.own_share(value.detach(), self)
         elif value.placements != self.placements:
             value = value.redistribute(self.device_mesh, self.placements)
         spec = _torch.make_spec(self.device_mesh, self.placements, self.shape, value.dtype)
@@ -218,62 +199,6 @@ def _gathered_twins(inputs: Any) -> tuple[Any, ...]:
             each.__class__ = ShardedParameter  # type: ignore[assignment]
         twins.append(each)
     return tuple(twins)
-
-
-@functools.cache
-def _runs_locally(func: Any) -> bool:
-    return func.name().partition(".")[0] in _LOCAL_OPERATORS
-
-
-def _local_arguments(args: Any) -> list[Any] | None:
-    """The arguments with shards for DTensors, or None unless all are laid out like the first."""
-    first = args[0] if type(args[0]) is list else args[:1]
-    if not all(isinstance(each, DTensor) for each in first):
-        return None
-    specs = [each._spec for each in first]
-    unwrapped: list[Any] = []
-    for argument in args:
-        if not isinstance(argument, Tensor) and not (type(argument) is list and argument):
-            unwrapped.append(argument)
-            continue
-        items = argument if type(argument) is list else [argument]
-        if len(items) != len(specs):
-            return None
-        shards: list[Any] = []
-        for item, spec in zip(items, specs, strict=True):
-            if isinstance(item, DTensor):
-                other = item._spec
-                if other is not spec and (other.placements != spec.placements or other.shape != spec.shape):
-                    return None
-                shards.append(item._local_tensor)
-            elif isinstance(item, Tensor) and item.dim():
-                return None
-            else:
-                shards.append(item)
-        unwrapped.append(shards if type(argument) is list else shards[0])
-    return unwrapped
-
-
-def _placed_like(operand: Any, target: Any) -> Any:
-    """DTensor may refuse to edit an uneven shard in place unless the operand is already cut the same way."""
-    if type(operand) is list and type(target) is list and len(operand) == len(target):
-        return list(map(_placed_like, operand, target))
-    if isinstance(operand, DTensor) and isinstance(target, DTensor) and operand.shape == target.shape:
-        return _torch.make_dtensor(operand._local_tensor, operand._spec).redistribute(placements=target.placements)
-    return operand
-
-
-def _as_plain_dtensors(values: Any) -> list[Any]:
-    return [
-        _torch.make_dtensor(value._local_tensor, value._spec)
-        if isinstance(value, ShardedParameter)
-        else (_as_plain_dtensors(value) if type(value) is list else value)
-        for value in values
-    ]
-
-
-def _own_share(whole: Tensor, like: DTensor) -> DTensor:
-    return distribute_tensor(whole.detach(), like.device_mesh, like.placements, src_data_rank=None)
 
 
 def _name(tensor: Tensor) -> str:

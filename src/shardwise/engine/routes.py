@@ -42,6 +42,8 @@ class Route:
     narrow: Callable[[int], Transport]
     # Maps memory that the whole shard group sees, for writing and copy-on-write; None if it has none.
     share: Callable[[int], tuple[torch.Tensor, torch.Tensor]] | None = None
+    # The same on all ranks of the mesh.
+    number: int = 0
     _narrowed: dict[int, Transport] = field(default_factory=dict)
 
     @property

@@ -12,7 +12,7 @@ import torch.distributed.fsdp as torch_fsdp
 from torch import nn
 
 from shardwise import _torch
-from shardwise.engine import hooks, manual
+from shardwise.engine import hooks, manual, survey
 from shardwise.engine.unit import Unit, unit_of, units_in
 from shardwise.errors import UsageError
 from shardwise.fsdp import arguments
@@ -58,11 +58,14 @@ class FSDPModule(torch_fsdp.FSDPModule):
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         unit = _unit(self)
         hooks.to_rest(unit)
+        slots = [slot for each in cast(nn.Module, self).parameters() if (slot := survey.slot_holding(each)) is not None]
         for bundle in unit.bundles:
             bundle.watch(False)
         result = original_class(self)._apply(self, *args, **kwargs)
+        for slot in slots:
+            slot.claim(slot.sharded)
         for bundle in unit.own:
-            bundle.notice_conversion()
+            bundle.unbind_if_moved()
         return result
 
     def reshard(self) -> None:

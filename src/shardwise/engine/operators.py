@@ -1,0 +1,117 @@
+"""How operators run on a parameter at rest. Most go to DTensor unchanged; these do not.
+
+| Operator | Here | With a plain DTensor |
+|---|---|---|
+| an optimizer's elementwise update | runs on the shards | the same, after a costly look-up per tensor |
+| a random fill | draws the whole tensor and keeps a slice | every CPU rank draws the same shard |
+| a write to a slice across shards | reaches the parameter | silently edits a copy |
+| `copy_` from a whole tensor | takes this rank's slice | an error |
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from shardwise import _torch
+
+# In-place and elementwise over all their tensor arguments, so each rank can run them on what it holds.
+_ELEMENTWISE = {
+    *(f"aten::_fused_{name}_" for name in ("adam", "adamw", "sgd", "adagrad")),
+    *(f"aten::{kind}{name}_" for kind in ("", "_foreach_") for name in ("add", "mul", "addcdiv", "addcmul", "lerp")),
+}
+_ORIGIN = "_shardwise_origin"
+
+
+def run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    is_elementwise, writes, is_random = _traits(func)
+    target: Any = args[0] if args else None
+    if is_elementwise and not any(isinstance(value, DTensor) for value in kwargs.values()):
+        if (local_args := _local_arguments(args)) is not None:
+            result = None if func(*local_args, **kwargs) is None else target
+        else:
+            result = _as_dtensors(func, (target, *(_placed_like(each, target) for each in args[1:])), kwargs)
+    elif writes and is_random and not any(isinstance(each, DTensor) for each in args[1:]):
+        whole = torch.empty(target.shape, dtype=target.dtype, device=target.device)
+        target._local_tensor.copy_(own_share(func(whole, *args[1:], **kwargs), target)._local_tensor)
+        result = target
+    elif func is torch.ops.aten.copy_.default and isinstance(target, DTensor) and not isinstance(args[1], DTensor):
+        result = _as_dtensors(func, (target, own_share(args[1].expand(target.shape), target), *args[2:]), kwargs)
+    else:
+        result = _as_dtensors(func, args, kwargs)
+    if func.is_view and isinstance(result, DTensor) and isinstance(target, DTensor):
+        _note_origin(result, func, args)
+    elif writes and isinstance(target, DTensor) and _ORIGIN in vars(target):
+        _write_through(target)
+    return result
+
+
+def own_share(whole: Tensor, like: DTensor) -> DTensor:
+    if whole.is_meta:
+        return _plain(like)  # type: ignore[no-any-return]
+    return distribute_tensor(whole.detach(), like.device_mesh, like.placements, src_data_rank=None)
+
+
+@functools.cache
+def _traits(func: Any) -> tuple[bool, bool, bool]:
+    name = func.name().partition(".")[0]
+    writes = name.endswith("_") and not name.endswith("__")
+    return name in _ELEMENTWISE, writes, torch.Tag.nondeterministic_seeded in func.tags
+
+
+def _local_arguments(args: Any) -> list[Any] | None:
+    """The arguments with shards for DTensors, or None unless all are laid out like the first."""
+    first = args[0] if type(args[0]) is list else args[:1]
+    if not all(isinstance(each, DTensor) for each in first):
+        return None
+    forms = [(each._spec.placements, each._spec.tensor_meta.shape) for each in first]
+    unwrapped: list[Any] = []
+    for argument in args:
+        items = argument if type(argument) is list else [argument]
+        sharded = [each for each in items if isinstance(each, DTensor)]
+        if sharded:
+            if [(each._spec.placements, each._spec.tensor_meta.shape) for each in sharded] != forms:  # type: ignore[union-attr]
+                return None
+            items = [each._local_tensor for each in sharded]
+        elif any(isinstance(each, Tensor) and each.dim() for each in items):
+            return None
+        unwrapped.append(items if type(argument) is list else items[0])
+    return unwrapped
+
+
+def _placed_like(operand: Any, target: Any) -> Any:
+    """DTensor may refuse to edit an uneven shard in place unless the operand is already cut the same way."""
+    if type(operand) is list and type(target) is list and len(operand) == len(target):
+        return list(map(_placed_like, operand, target))
+    if isinstance(operand, DTensor) and isinstance(target, DTensor) and operand.shape == target.shape:
+        return _plain(operand).redistribute(placements=target.placements)
+    return operand
+
+
+def _as_dtensors(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return func(*map(_plain, args), **{key: _plain(value) for key, value in kwargs.items()})
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, DTensor) and type(value) is not DTensor:
+        return _torch.make_dtensor(value._local_tensor, value._spec)
+    return list(map(_plain, value)) if type(value) is list else value
+
+
+def _note_origin(view: DTensor, func: Any, args: Any) -> None:
+    """DTensor makes a view that cuts across shards from a gathered copy."""
+    if view.placements != args[0].placements or _ORIGIN in vars(args[0]):
+        addresses = {_torch.storage_address(each._local_tensor) for each in (view, args[0])}
+        if len(addresses) > 1 or _ORIGIN in vars(args[0]):
+            vars(view)[_ORIGIN] = func, args
+
+
+def _write_through(view: DTensor) -> None:
+    func, (base, *rest) = vars(view)[_ORIGIN]
+    whole = _plain(base).full_tensor().clone()
+    func(whole, *rest).copy_(_plain(view).full_tensor())
+    base._local_tensor.copy_(own_share(whole, base)._local_tensor)
+    if _ORIGIN in vars(base):
+        _write_through(base)
