@@ -53,8 +53,13 @@ class StoreMeetings:
         deadline, pause = time.monotonic() + self._limit, 0.001
         while self._store.add(f"{key}/count", 0) < self._size:
             ended = {rank for rank, process in self._neighbours.items() if process.has_ended()}
-            if ended and (lost := ended - self._signatures(key).keys()):
-                raise RankFailedError(f"{what}: rank {min(lost)} exited or was killed before the save was done.")
+            if ended:
+                # A rank may exit once it has signed, and may be killed between signing and being counted.
+                signed = self._signatures(key).keys()
+                if len(signed) == self._size:
+                    return
+                if lost := ended - signed:
+                    raise RankFailedError(f"{what}: rank {min(lost)} exited or was killed before the save was done.")
             if time.monotonic() > deadline:
                 late = sorted(set(range(self._size)) - self._signatures(key).keys())
                 raise WaitTimeoutError(
