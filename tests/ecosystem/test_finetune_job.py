@@ -26,6 +26,8 @@ from shardwise.train.finetune.packing import Sequences
 from shardwise.train.finetune.settings import flag, read_settings
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+# Both are raised inside torch.compile.
+COMPILER_WARNS = pytest.mark.filterwarnings("ignore:`torch.jit.script_method` is", "ignore:The .grad attribute of a")
 
 
 @pytest.fixture(scope="module")
@@ -178,7 +180,7 @@ def test_lora_on_chats_resumes_and_loads_in_peft_and_in_plain_transformers(ranks
         (4, {"strategy": "hybrid_shard", "shard_size": 2, "checkpoint_activations": True}, 1e-5),
         (2, {"step_in_backward": True, "offload": True, "micro_batch_size": 2}, 1e-5),
         (2, {"strategy": "no_shard", "precision": "bf16", "micro_batch_size": 1}, 1e-2),
-        pytest.param(2, {"compile": True}, 1e-4, marks=pytest.mark.soak),
+        pytest.param(2, {"compile": True}, 1e-4, marks=[pytest.mark.soak, COMPILER_WARNS]),
     ],
 )
 def test_flags_that_trade_memory_or_speed_keep_the_losses(ranks, flags, tmp_path, world_size, options, tolerance):

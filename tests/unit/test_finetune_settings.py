@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from shardwise import DataError
-from shardwise.train.finetune.settings import read_settings
+from shardwise.train.finetune.settings import FIELDS, flag, read_settings
 
 REQUIRED = {"model": "m", "data": Path("d.txt"), "out": Path("o")}
 
@@ -59,3 +59,8 @@ def test_bad_flag_is_named(flags, message):
 )
 def test_run_ends_at_the_first_of_steps_and_epochs(steps, epochs, total):
     assert read_settings(REQUIRED | {"steps": steps, "epochs": epochs}).total_steps(sequences=17) == total
+
+
+def test_manual_lists_every_flag():
+    manual = (Path(__file__).parents[2] / "docs/training.md").read_text(encoding="utf-8")
+    assert [name for name in FIELDS if f"`{flag(name)}`" not in manual] == []
