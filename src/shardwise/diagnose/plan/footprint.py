@@ -1,0 +1,114 @@
+"""What a model weighs: its units' parameters, and what one sequence's forward keeps for backward."""
+
+import copy
+import warnings
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwise._torch import shapes_only
+from shardwise.train.finetune.model import with_lora
+from shardwise.wrap.units import choose_units
+
+
+@dataclass(frozen=True)
+class Weight:
+    rows: int
+    columns: int  # Elements in a row.
+    trainable: bool
+    users: int = 1  # A tied weight has several, and each makes a whole gradient.
+
+    def elements(self, shard_size: int = 1) -> int:
+        """Return the size of the largest shard."""
+        return -(-self.rows // shard_size) * self.columns
+
+
+@dataclass(frozen=True)
+class Activations:
+    """Bytes for one sequence."""
+
+    outside_blocks: int
+    blocks: list[int]
+    block_input: int  # All that a checkpointed block keeps.
+    logits: int  # In fp32, as the loss sees them.
+    obstacle: str | None = None  # What kept the forward from being traced, if a rule of thumb stands in.
+
+
+@dataclass(frozen=True)
+class Footprint:
+    root: list[Weight]
+    blocks: list[list[Weight]]
+    activations: Activations
+
+    @property
+    def weights(self) -> list[Weight]:
+        return [weight for unit in (self.root, *self.blocks) for weight in unit]
+
+
+def trace(config: Any, seq_len: int, dtype: torch.dtype, lora_rank: int | None, *, on_cpu: bool) -> Footprint:
+    with torch.device("meta"):
+        model = _build(config, dtype, lora_rank)
+    unclaimed = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
+    units = [_claim(unit.parameters(), unclaimed) for unit in (*choose_units(model).values(), model)]
+    return Footprint(units[-1], units[:-1], _activations(config, seq_len, dtype, lora_rank, len(units) - 1, on_cpu))
+
+
+def _build(config: Any, dtype: torch.dtype, lora_rank: int | None) -> nn.Module:
+    import transformers
+
+    factory: Any = transformers.AutoModelForCausalLM
+    model: nn.Module = factory.from_config(copy.deepcopy(config), dtype=dtype, trust_remote_code=False)
+    return with_lora(model, lora_rank) if lora_rank else model
+
+
+def _claim(parameters: Iterable[nn.Parameter], unclaimed: Counter[nn.Parameter]) -> list[Weight]:
+    ours = [parameter for parameter in parameters if parameter in unclaimed]
+    return [Weight(p.shape[:1].numel(), p.shape[1:].numel(), p.requires_grad, unclaimed.pop(p)) for p in ours]
+
+
+def _activations(
+    config: Any, seq_len: int, dtype: torch.dtype, lora_rank: int | None, blocks: int, on_cpu: bool
+) -> Activations:
+    text = config.get_text_config()
+    block_input, logits = seq_len * text.hidden_size * dtype.itemsize, seq_len * text.vocab_size * 4
+    # Some kernels, such as the experts' grouped product, can be traced in bf16 only.
+    for traced_dtype in dict.fromkeys((dtype, torch.bfloat16)):
+        try:
+            sizes = _saved_bytes(config, seq_len, traced_dtype, lora_rank, on_cpu)
+        except Exception as error:  # Most often the forward depends on its data.
+            obstacle = f"{type(error).__name__}: {error}".splitlines()[0]
+            continue
+        outside, *inside = (size * dtype.itemsize // traced_dtype.itemsize for size in sizes)
+        return Activations(outside, inside, block_input, logits)
+    # A transformer block with fused attention keeps about 17 tensors of its input's size.
+    return Activations(2 * block_input, [17 * block_input] * blocks, block_input, logits, obstacle)
+
+
+def _saved_bytes(config: Any, seq_len: int, dtype: torch.dtype, lora_rank: int | None, on_cpu: bool) -> list[int]:
+    """Return the bytes that autograd saves outside the blocks, and then inside each."""
+    with warnings.catch_warnings(), shapes_only():
+        warnings.simplefilter("ignore")  # Libraries warn of reading tensors that have no data.
+        # With dropout the CPU's attention keeps its whole score matrix. A GPU's does not.
+        model = _build(config, dtype, lora_rank).train(on_cpu)
+        seen = {parameter.untyped_storage() for parameter in model.parameters()}
+        totals = dict.fromkeys((model, *choose_units(model).values()), 0)
+        running: list[nn.Module] = []
+
+        def count(tensor: torch.Tensor) -> None:
+            if (storage := tensor.untyped_storage()) not in seen:
+                seen.add(storage)
+                totals[running[-1]] += storage.nbytes()
+
+        def leave(*_: object) -> None:
+            running.pop()
+
+        for module in totals:
+            module.register_forward_pre_hook(lambda module, _: running.append(module))
+            module.register_forward_hook(leave)
+        with torch.autograd.graph.saved_tensors_hooks(count, lambda _: torch.empty(0)):
+            model(input_ids=torch.zeros(1, seq_len, dtype=torch.long), use_cache=False)
+    return list(totals.values())

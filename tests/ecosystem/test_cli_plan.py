@@ -1,0 +1,110 @@
+import json
+from functools import partial
+
+import peft  # noqa: F401 (imported before a rank measures its start-up memory, as Llama is below)
+import pytest
+import torch
+import transformers
+import transformers.models.llama.modeling_llama
+from support.clients import tiny
+from support.command_line import shardwise_here
+
+import shardwise as sw
+from shardwise.diagnose._memory import peak_bytes, return_freed_memory, used_bytes
+from shardwise.testing import run
+from shardwise.train.finetune.model import next_token_loss, with_lora
+
+SMOL = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
+SMOL |= {"num_hidden_layers": 30, "vocab_size": 49152, "tie_word_embeddings": True}
+LLAMA_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
+
+
+def plan(folder, *flags):
+    result = shardwise_here("plan", "--model", folder, "--json", *flags)
+    assert (result.returncode, result.stderr) == (0, "")
+    return json.loads(result.stdout)
+
+
+def train_and_measure(folder, seq_len, lora_rank=None, steps=3, **options):
+    """Return this rank's peak memory, what it holds, and what it sends in a step, as `shardwise train` runs."""
+    device = torch.device("cpu")
+    start_up = used_bytes(device)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
+    model = with_lora(model, lora_rank) if lora_rank else model
+    trainer = sw.Trainer(model, next_token_loss(model), optimizer=partial(torch.optim.AdamW, fused=True), **options)
+    ids = torch.randint(model.config.vocab_size, (1, seq_len))
+    batch = {"input_ids": ids, "targets": ids, "position_ids": torch.arange(seq_len)[None]}
+    return_freed_memory()
+    for _ in range(steps - 1):
+        trainer.training_step(batch)
+    before = sum(unit.network_bytes for unit in sw.stats(model).values())
+    peak = peak_bytes(partial(trainer.training_step, batch), device)
+    units = sw.stats(model).values()
+    return {
+        "total": peak - start_up,
+        "weights": sum(unit.shard_bytes for unit in units),
+        "gradients": sum(unit.gradient_bytes for unit in units),
+        "traffic": sum(unit.network_bytes for unit in units) - before,
+    }
+
+
+@pytest.mark.parametrize("strategy", ["full_shard", "shard_grad_op", "no_shard", "hybrid_shard"])
+def test_planned_state_and_traffic_are_those_of_a_real_run(ranks, tmp_path, strategy):
+    tiny("llama", hidden_size=64, intermediate_size=128, vocab_size=64).config.save_pretrained(tmp_path)
+    planned = plan(tmp_path, "-n", 4, "--shard-size", 2, "--seq-len", 8, "--transport", "peer")["strategies"][strategy]
+    options = {"strategy": strategy, "transport": "peer", "shard_size": 2 if strategy == "hybrid_shard" else None}
+    measured = ranks(4, train_and_measure, tmp_path, 8, **options)[0]
+    for figure in ("weights", "gradients", "traffic"):
+        assert planned[figure] == pytest.approx(measured[figure], rel=0.02), figure
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(
+    ("options", "flags"),
+    [
+        ({}, []),
+        ({"strategy": "no_shard"}, []),
+        ({"transport": "peer"}, []),
+        ({"checkpoint_activations": True}, ["--checkpoint-activations"]),
+        ({"lora_rank": 8}, ["--lora-rank", 8]),
+    ],
+    ids=str,
+)
+def test_planned_memory_of_smollm2_is_within_15_percent_of_a_real_run(tmp_path, options, flags):
+    transformers.LlamaConfig(**SMOL).save_pretrained(tmp_path)
+    report = plan(tmp_path, "-n", 2, "--transport", options.get("transport", "shared"), *flags)
+    planned = report["strategies"][options.get("strategy", "full_shard")]["total"]
+    measured = sum(rank["total"] for rank in run(train_and_measure, 2, 900, args=[tmp_path, 256], kwargs=options)) / 2
+    print(f"planned {planned / 2**20:.0f} MiB, measured {measured / 2**20:.0f} MiB")
+    assert report["parameters"] - 134_515_008 == (2_442_240 if "lora_rank" in options else 0)
+    assert planned == pytest.approx(measured, rel=0.15)
+
+
+def test_model_too_large_to_build_gets_flags_that_fit_or_is_told_that_none_do(tmp_path):
+    transformers.LlamaConfig(**LLAMA_70B, num_hidden_layers=4).save_pretrained(tmp_path)
+    flags = ("-n", 64, "--transport", "collective")
+    assert "--strategy hybrid_shard --shard-size 8" in plan(tmp_path, *flags, "--memory", "40GiB")["recommended"]
+    assert "--strategy full_shard" in plan(tmp_path, *flags, "--memory", "24GiB")["recommended"]
+    result = shardwise_here("plan", "--model", tmp_path, *flags, "--memory", "1 GB")
+    assert "Nothing fits in 1 GB" in result.stdout
+    assert all(word in result.stdout for word in ("full_shard", "no_shard", "activations", "sent per step"))
+
+
+@pytest.mark.parametrize("name", ["gpt2", "mixtral"])
+def test_activations_are_traced_and_grow_with_the_batch(tmp_path, name):
+    model = tiny(name)
+    model.config.save_pretrained(tmp_path)
+    one, four = (plan(tmp_path, "--micro-batch-size", size, "--seq-len", 16) for size in (1, 4))
+    assert one["activations_traced"]
+    assert one["parameters"] == model.num_parameters()
+    assert four["strategies"]["no_shard"]["activations"] == 4 * one["strategies"]["no_shard"]["activations"] > 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"), [([], "has no config.json"), (["--memory", "80"], "--memory needs"), (["--shard-size", 3], "3")]
+)
+def test_bad_input_to_plan_is_one_line(tmp_path, flags, cause):
+    result = shardwise_here("plan", "--model", tmp_path, *flags)
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+    assert cause in result.stderr
