@@ -12,6 +12,7 @@ import re
 import statistics
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 import torch
@@ -89,6 +90,7 @@ def seconds(call):
 
 
 def times(folder, layers, repeats):
+    warnings.filterwarnings("ignore", "Detected an existing checkpoint")
     ours = sw.from_pretrained(folder / "pretrained")
     theirs = llama(layers)
     for module in (*theirs.model.layers, theirs):

@@ -42,7 +42,7 @@ class StoreMeetings:
         return [reports[rank] for rank in range(self._size)]
 
     def _sign(self, key: str, note: Any) -> None:
-        self._store.append(key, json.dumps([self._rank, note]) + "\n")
+        self._store.append(key, json.dumps([self._rank, note]) + "\n")  # type: ignore[attr-defined]
         self._store.add(f"{key}/count", 1)
 
     def _signatures(self, key: str) -> dict[int, Any]:
