@@ -197,6 +197,11 @@ def _step_out() -> Iterator[None]:
 # DTensor
 
 
+# Earlier releases dispatch a DTensor in C++ without asking its subclass.
+DTENSOR_SUBCLASSES_DISPATCH = torch.__version__ >= "2.13"
+TorchDispatchMode: Any = _python_dispatch.TorchDispatchMode
+
+
 def make_spec(mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int], dtype: torch.dtype) -> Any:
     stride = torch.empty(tuple(shape), device="meta").stride()
     return DTensorSpec(mesh, tuple(placements), tensor_meta=TensorMeta(torch.Size(shape), stride, dtype))

@@ -549,3 +549,22 @@ def weight_penalty(model, rank, step):
 
 def test_penalty_on_the_parameters_adds_its_gradient(ranks, transport):
     ranks(2, check, Net, shard_blocks, weight_penalty, microbatches=2)
+
+
+class Reparametrized(Block):
+    """As peft adapts the weights of experts."""
+
+    def forward(self, x):
+        nn.utils.parametrize.register_parametrization(self.up, "weight", nn.Tanh())
+        try:
+            return super().forward(x)
+        finally:
+            nn.utils.parametrize.remove_parametrizations(self.up, "weight", leave_parametrized=False)
+
+
+def reparametrized_net():
+    return Net(block=Reparametrized)
+
+
+def test_parametrization_that_lasts_one_forward_is_no_edit(ranks, transport):
+    ranks(2, check, reparametrized_net)

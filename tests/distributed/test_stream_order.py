@@ -16,6 +16,10 @@ from shardwise.coordinator.meetings import Coordinator
 from shardwise.engine.gradients import Gradients
 from shardwise.transport import streams as stream_interface
 
+needs_pool = pytest.mark.skipif(
+    not _torch.CAN_SWAP_MEMORY, reason="gathers use malloc, which unlike CUDA's allocator knows nothing of streams"
+)
+
 
 def install(streams, offload):
     stream_interface.streams_of = lambda device: streams
@@ -74,6 +78,7 @@ def races(leave_out, cases):
 DOUBLE = sw.MixedPrecisionPolicy(torch.float64)
 
 
+@needs_pool
 @pytest.mark.parametrize(
     ("world_size", "cases"),
     [
@@ -125,7 +130,7 @@ def capturable():
     return steps[3:]
 
 
-@pytest.mark.skipif(not _torch.CAN_SWAP_MEMORY, reason="buffers come from the allocator, which on the CPU moves them")
+@needs_pool
 def test_static_step_has_fixed_addresses_no_meeting_and_no_host_read(monkeypatch):
     monkeypatch.delenv("SHARDWISE_TRANSPORT", raising=False)
     for first, second in sw.testing.run(capturable, 1):

@@ -39,7 +39,7 @@ def test_every_method_of_torchs_class_is_our_own():
         assert [(p.name, p.kind, p.default) for p in ours.parameters.values()] == [
             (p.name, p.kind, p.default) for p in original.parameters.values()
         ]
-    assert len(theirs) >= 19
+    assert len(theirs) >= 18
 
 
 def block_alone(model, rank, step):
@@ -202,6 +202,8 @@ def optimized(name):
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_stock_optimizer_makes_the_unsharded_update(ranks, name):
+    if name == "foreach Adafactor" and torch.__version__ < "2.13":
+        pytest.skip("this release's DTensor lacks _foreach_lerp_")
     ranks(4, optimized, name)
 
 

@@ -42,7 +42,7 @@ class DataMesh:
 
     @functools.cached_property
     def shard_size(self) -> int:
-        return self.mesh.size(-1) if self.shards else 1
+        return self.mesh.size(self.mesh.ndim - 1) if self.shards else 1
 
     @functools.cached_property
     def shard_rank(self) -> int:

@@ -58,6 +58,12 @@ class ShardedParameter(DTensor):
             vars(result)["_shardwise_slot"] = vars(args[0]).get("_shardwise_slot")
         return result
 
+    if not _torch.DTENSOR_SUBCLASSES_DISPATCH:
+
+        @classmethod
+        def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return _call(func, args, kwargs or {})
+
     def detach(self) -> Tensor:
         """A plain DTensor, which any library can take. Only `nn.Parameter` insists on getting the same class back."""
         with _torch.no_torch_function():
@@ -117,8 +123,7 @@ class WatchedParameter(ShardedParameter):
         elif func is torch.autograd.backward and kwargs.get("inputs"):
             kwargs = {**kwargs, "inputs": _gathered_twins(kwargs["inputs"])}
         else:
-            with _torch.no_torch_function():
-                return func(*args, **kwargs)
+            return _call(func, args, kwargs)
         return func(*args, **kwargs)
 
     @property
@@ -166,8 +171,30 @@ class GatheredParameter(nn.Parameter):
             value = None
         set_grad(self, value)
 
+    def set_(self, *args: Any, **kwargs: Any) -> Any:
+        """Registering a parametrization sets the weight to itself, and peft does that inside forward."""
+        if len(args) == 1 and isinstance(args[0], Tensor) and self.is_set_to(args[0]):
+            return self
+        raise edit_error(_name(self))
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return nn.Parameter(self.detach().clone(), self.requires_grad)
+
+
+class _AskingSubclasses(_torch.TorchDispatchMode):  # type: ignore[misc]
+    """A mode comes before DTensor's own dispatch, in any release."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        ours = next((each for each in types if issubclass(each, ShardedParameter)), None)
+        return func(*args, **kwargs or {}) if ours is None else ours.__torch_dispatch__(func, types, args, kwargs)
+
+
+def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    with _torch.no_torch_function():
+        if _torch.DTENSOR_SUBCLASSES_DISPATCH or getattr(func, "__name__", "") in ("__get__", "__set__"):
+            return func(*args, **kwargs)
+        with _AskingSubclasses():
+            return func(*args, **kwargs)
 
 
 def edit_error(name: str) -> UsageError:
