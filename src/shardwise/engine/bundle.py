@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from shardwise.engine.gradients import Gradients, Store
+from shardwise.engine.gradients import Delivery, Gradients, Store
 from shardwise.engine.meshes import DataMesh
 from shardwise.engine.parameters import ShardedParameter, WatchedParameter, edit_error
 from shardwise.engine.routes import Route
@@ -192,6 +192,10 @@ class Bundle:
     # Weights.
 
     @property
+    def nbytes(self) -> int:
+        return sum(weights.nbytes for weights in self.weights)
+
+    @property
     def gathers_from_peers(self) -> bool:
         return any(weights.transport is not SOLO for weights in self.moving)
 
@@ -228,7 +232,7 @@ class Bundle:
         if self.phase is Phase.GATHERED:
             self.advance(Phase.SHARDED)
         if not self.release() and self.in_pass():
-            self.crew.lingering.add(self)
+            self.crew.traffic.lingering.add(self)
 
     def release(self) -> bool:
         return self.phase is Phase.SHARDED and all([weights.release() for weights in self.moving])
@@ -291,6 +295,22 @@ class Bundle:
     @property
     def has_hooks(self) -> bool:
         return any(slot.sharded._post_accumulate_grad_hooks for slot in self.slots)
+
+    def hand_over(self, *, defer: bool) -> list[tuple[Gradients, Delivery]]:
+        """Take all gradients that this rank has now, for a reduce."""
+        assert self.reserve is not None
+        scale = 1 / (self.options.divide_factor or len(self.crew.coordinator.ranks))
+        deliveries = []
+        for each in self.gradients:
+            sources, used = each.take()
+            self.used |= used
+            self.tally.reduce_bytes += each.nbytes
+            delivery = each.defer(sources, scale) if defer else each.deliver(sources, scale, self.reserve.stores)
+            deliveries.append((each, delivery))
+        self.tally.reduces += 1
+        self.has_gradient = False
+        self.deferred = self.used if defer else 0
+        return deliveries
 
     def forget_deferred(self, slot: Slot) -> None:
         if self.used:

@@ -1,8 +1,6 @@
-"""The crew of a coordinator: it knows the bundles on those ranks by number, and carries out their transfers."""
+"""The crew of a coordinator: it knows the bundles on those ranks by number, and does what a pass asks of them."""
 
-import collections
 import itertools
-import time
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -14,12 +12,10 @@ from shardwise import _torch
 from shardwise.coordinator.meetings import Coordinator
 from shardwise.coordinator.passes import Pass
 from shardwise.coordinator.plan import GATHERS, MERGE_BYTES, REDUCES, Facts, Kind, Transfer
-from shardwise.engine import jobs
 from shardwise.engine.bundle import Bundle, Phase, Reserve
-from shardwise.engine.gradients import Delivery, Gradients
 from shardwise.engine.routes import Route, build_route
+from shardwise.engine.traffic import Traffic
 from shardwise.errors import UsageError
-from shardwise.transport.lanes import Handle
 
 
 class Crew:
@@ -41,13 +37,10 @@ class Crew:
         self._reserves: weakref.WeakValueDictionary[torch.device, Reserve] = weakref.WeakValueDictionary()
         # These last for one pass.
         self.touched: dict[Bundle, None] = {}
-        self.lingering: set[Bundle] = set()
         self.prepared: set[Bundle] = set()
         self.settled: set[Bundle] = set()
         self._reduced: dict[Bundle, None] = {}
-        self._reducing: collections.deque[tuple[Handle, bool, list[tuple[Gradients, Delivery]]]] = collections.deque()
-        self._unflushed: dict[int, Route] = {}
-        self._host_reads: dict[int, Handle] = {}
+        self.traffic = Traffic(coordinator.watch)
 
     @staticmethod
     def of(coordinator: Coordinator) -> "Crew":
@@ -106,7 +99,7 @@ class Crew:
             if bundle.gathers_from_peers:
                 self.need(kind, bundle.number)
             else:
-                self._start_gathers([bundle], again=False)
+                self.traffic.start_gathers([bundle], again=False)
             bundle.await_arrival()
 
     def reduce(self, bundle: Bundle) -> None:
@@ -139,7 +132,7 @@ class Crew:
         if bundle is None or bundle.route is None:
             return None
         # In shared memory a transfer has no fixed cost worth sharing, and waiting for others would only hold memory.
-        nbytes = MERGE_BYTES if bundle.route.share else sum(weights.nbytes for weights in bundle.weights)
+        nbytes = MERGE_BYTES if bundle.route.share else bundle.nbytes
         hints = bundle.options.backward_prefetch if self.is_backward else bundle.options.forward_prefetch
         return Facts(
             bundle.signature,
@@ -162,9 +155,10 @@ class Crew:
         self.touched.update(dict.fromkeys(bundles))
         with _torch.no_torch_function():
             if kind in GATHERS:
-                self._start_gathers(bundles, again=kind is Kind.REGATHER)
+                self.traffic.start_gathers(bundles, again=kind is Kind.REGATHER)
             elif kind in REDUCES:
-                self._start_reduces(bundles, defer=kind is Kind.REDUCE_SHARDS)
+                self._reduced.update(dict.fromkeys(bundles if kind is Kind.REDUCE else ()))
+                self.traffic.start_reduces(bundles, defer=kind is Kind.REDUCE_SHARDS)
             else:
                 self._settle(bundles[0])
 
@@ -175,85 +169,7 @@ class Crew:
             bundle.tidy()
 
     def drain(self) -> None:
-        for bundle in self.touched:
-            bundle.await_arrival()
-        self._finish_reduces()
-        # After the pass the host may write to offloaded shards, so the device must have read them.
-        while self._host_reads:
-            self._host_reads.popitem()[1].wait(on_host=True)
-
-    def _finish_reduces(self) -> None:
-        self._await_reduces(keep=0)
-        while self._unflushed:
-            _, route = self._unflushed.popitem()
-            with self.coordinator.watch.uninterrupted():
-                route.reduce_lane.run(route.shard.flush).wait()
-
-    def _start_gathers(self, bundles: list[Bundle], *, again: bool) -> None:
-        # A rank that is using the weights right now still owes the others its part, and takes theirs elsewhere.
-        fresh = [bundle for bundle in bundles if bundle.phase is Phase.SHARDED]
-        # A backend's threads may still have held a buffer when its release was first tried.
-        while self.lingering:
-            self.lingering.pop().release()
-        with _torch.unobserved():
-            targets = [
-                (weights, weights.reallocate() if bundle in fresh else weights.new_wholes())
-                for bundle in bundles
-                for weights in bundle.moving
-            ]
-        for bundle in bundles:
-            bundle.tally.gathers += 1
-            for weights in bundle.moving:
-                size = weights.narrow.size if again else weights.transport.size
-                bundle.tally.gather_bytes += weights.nbytes - weights.nbytes // size
-        assert bundles[0].route is not None
-        handle = _run(bundles[0].route.gather_lane.run, "gather", bundles, lambda: jobs.gather(targets, again=again))
-        for bundle in fresh:
-            bundle.advance(Phase.ARRIVING)
-            bundle.arrival = handle
-        if len(fresh) < len(bundles):
-            handle.wait()
-        if bundles[0].settings.offload:
-            self._host_reads[id(bundles[0].route)] = handle
-
-    def _start_reduces(self, bundles: list[Bundle], *, defer: bool) -> None:
-        first, route = bundles[0], bundles[0].route
-        assert route is not None
-        offload = first.settings.offload and not defer
-        started = time.perf_counter()
-        self._await_reduces(keep=0 if offload else first.options.reduces_in_flight - 1)
-        first.tally.wait_seconds += time.perf_counter() - started
-        pairs, hooked = [], []
-        for bundle in bundles:
-            assert bundle.reserve is not None
-            scale = 1 / (bundle.options.divide_factor or len(self.coordinator.ranks))
-            for gradients in bundle.gradients:
-                sources, used = gradients.take()
-                bundle.used |= used
-                bundle.tally.reduce_bytes += gradients.nbytes
-                delivery = (
-                    gradients.defer(sources, scale)
-                    if defer
-                    else gradients.deliver(sources, scale, bundle.reserve.stores)
-                )
-                pairs.append((gradients, delivery))
-                hooked.append((delivery, None if defer else bundle.options.all_reduce_hook))
-            bundle.tally.reduces += 1
-            bundle.has_gradient = False
-            bundle.deferred = bundle.used if defer else 0
-            if not defer:
-                self._reduced[bundle] = None
-        handle = _run(route.reduce_lane.run, "reduce", bundles, lambda: jobs.reduce(route, hooked, offload=offload))
-        self._reducing.append((handle, offload, pairs if offload else []))
-        if route.share is not None:
-            self._unflushed[id(route)] = route
-
-    def _await_reduces(self, keep: int) -> None:
-        while len(self._reducing) > keep:
-            handle, on_host, pairs = self._reducing.popleft()
-            handle.wait(on_host=on_host)
-            for gradients, delivery in pairs:
-                gradients.arrived(delivery)
+        self.traffic.finish(self.touched)
 
     # From reduced gradients to `.grad`.
 
@@ -284,7 +200,7 @@ class Crew:
     def _settle(self, bundle: Bundle) -> None:
         """Run a bundle's hooks before the pass ends, if no rank will read its weights or add to its gradients."""
         assert self.current is not None
-        self._finish_reduces()
+        self.traffic.finish_reduces()
         finished = not (bundle.users or bundle.calls_ahead > 0 or bundle.has_gradient or self.current.is_abandoned)
         notes = [note for note, _ in self.current.confer([finished, self.report()])]
         if bundle in self._reduced and all(finished for finished, _ in notes):
@@ -300,18 +216,10 @@ class Crew:
                 continue
             bundle.await_arrival()
             bundle.tidy()
-        for collection in (
-            self.touched,
-            self.lingering,
-            self.prepared,
-            self.settled,
-            self._reduced,
-            self._reducing,
-            self._unflushed,
-        ):
+        for collection in (self.touched, self.prepared, self.settled, self._reduced):
             collection.clear()
         self.current = self.open_late = None
-        self._host_reads.clear()
+        self.traffic = Traffic(self.coordinator.watch)
         self.coordinator.watch.activity, self.coordinator.watch.place = None, ""
 
 
@@ -321,31 +229,3 @@ def _unused(bundle: Bundle) -> int:
 
 def _route_key(bundle: Bundle) -> Hashable:
     return bundle.mesh.grid, bundle.mesh.shards, bundle.settings.device, bundle.options.wiring
-
-
-def _run(
-    run: Callable[[Callable[[], None]], Handle], verb: str, bundles: list[Bundle], job: Callable[[], None]
-) -> Handle:
-    """Start a job, and share out its network bytes by the bundles' sizes."""
-    route = bundles[0].route
-    assert route is not None
-    shares = [(bundle.tally, sum(weights.nbytes for weights in bundle.weights)) for bundle in bundles]
-
-    def counted() -> None:
-        before = route.network_bytes
-        job()
-        left, weight = route.network_bytes - before, sum(size for _, size in shares)
-        for tally, size in shares:
-            share = left * size // weight if weight else left
-            tally.network_bytes += share
-            left, weight = left - share, weight - size
-
-    started = time.perf_counter()
-    with (
-        jobs.label(verb, lambda: ", ".join(bundle.name for bundle in bundles)),
-        _torch.unobserved(),
-        bundles[0].crew.coordinator.watch.uninterrupted(),
-    ):
-        handle = run(counted)
-    bundles[0].tally.wait_seconds += time.perf_counter() - started
-    return handle

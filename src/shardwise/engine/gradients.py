@@ -157,8 +157,7 @@ class Gradients:
                     if not is_live:
                         piece.zero_()
                 return True
-        with torch.inference_mode(False):
-            self._store = Store(self.slots, self._layout, self._scatter.rank, self._new_flat())
+        self._store = Store(self.slots, self._layout, self._scatter.rank, self._new_flat())
         return False
 
     def _new_flat(self) -> Tensor:
