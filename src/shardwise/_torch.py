@@ -6,6 +6,7 @@ and hook dictionaries, and a DTensor's `_local_tensor` and `_spec`. A call aroun
 
 import contextlib
 import datetime
+import logging
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from torch import Tensor, nn
 from torch._C._distributed_c10d import HashStore as HashStore
 from torch._C._distributed_c10d import PrefixStore as PrefixStore
 from torch._C._distributed_c10d import Store as Store
+from torch._C._distributed_c10d import TCPStore as TCPStore
 from torch._C._distributed_c10d import Work
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.distributed._composable import replicate_with_fsdp as _replicate
@@ -67,8 +69,6 @@ def dcp_storage_info(file: str, offset: int, length: int) -> object:
 
 def shapes_only() -> "torch._subclasses.FakeTensorMode":
     """A context in which tensors have no data, yet kernels are chosen as on their device (unlike on `meta`)."""
-    import logging
-
     logging.getLogger("torch._subclasses.fake_tensor").setLevel(logging.CRITICAL)  # It logs what it also raises.
     return torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True)
 

@@ -101,6 +101,14 @@ def test_activations_are_traced_and_grow_with_the_batch(tmp_path, name):
     assert four["strategies"]["no_shard"]["activations"] == 4 * one["strategies"]["no_shard"]["activations"] > 0
 
 
+def test_adapters_are_traced_and_alone_have_gradients(tmp_path):
+    model = tiny("llama")
+    model.config.save_pretrained(tmp_path)
+    frozen, report = model.num_parameters(), plan(tmp_path, "--lora-rank", 2)
+    assert report["activations_traced"]
+    assert report["strategies"]["no_shard"]["gradients"] == 4 * (report["parameters"] - frozen) > 0
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"), [([], "has no config.json"), (["--memory", "80"], "--memory needs"), (["--shard-size", 3], "3")]
 )

@@ -73,7 +73,11 @@ class Call:
                 "Create such objects inside the function."
             ) from error
         # Categories go by name: unpickling them would make each rank import every library that filters a warning.
-        filters = [(act, text, kind.__module__, kind.__name__, *where) for act, text, kind, *where in warnings.filters]
+        filters = [
+            (action, text, kind.__module__, kind.__name__, *where)
+            for action, text, kinds, *where in warnings.filters
+            for kind in (kinds if isinstance(kinds, tuple) else [kinds])
+        ]
         return cls(work, _rank_parameters(fn, args, kwargs), dict(os.environ), list(sys.path), os.getcwd(), filters)
 
     def invoke(self, rank_environ: Mapping[str, str]) -> Any:

@@ -3,16 +3,16 @@
 import socket
 import sys
 
-import torch.distributed as dist
+from shardwise._torch import TCPStore
 
 LOOPBACK = "127.0.0.1"
 
 
-def loopback_store() -> dist.TCPStore:
+def loopback_store() -> TCPStore:
     """Host a job's store on a free port. Left to itself, a TCPStore listens on every interface."""
     listener = socket.create_server((LOOPBACK, 0))
     port = listener.getsockname()[1]
-    return dist.TCPStore(LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    return TCPStore(LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
 def rank_environ(rank: int, world_size: int, port: int) -> dict[str, str]:

@@ -17,8 +17,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import torch.distributed as dist
-
+from shardwise._torch import TCPStore
 from shardwise.errors import RankFailedError, WaitTimeoutError
 from shardwise.testing._call import Call, Failure
 from shardwise.testing._loopback import loopback_store
@@ -57,7 +56,7 @@ class RankPool:
         context.set_forkserver_preload(_preloaded)
         self._ranks: list[_Rank] = []
         self._folder = tempfile.TemporaryDirectory(prefix="shardwise-ranks-")
-        self._store: dist.TCPStore | None = loopback_store()
+        self._store: TCPStore | None = loopback_store()
         port = self._store.port
         try:
             for rank in range(world_size):

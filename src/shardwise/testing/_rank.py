@@ -14,6 +14,7 @@ import numpy
 import torch
 import torch.distributed as dist
 
+from shardwise._torch import PrefixStore, TCPStore
 from shardwise.testing._call import Failure, Success, dumps
 from shardwise.testing._loopback import LOOPBACK, rank_environ
 
@@ -56,7 +57,7 @@ def _join(rank: int, world_size: int, backend: str, port: int) -> None:
     device = torch.device("cuda", rank) if "nccl" in backend else None
     if device is not None:
         torch.cuda.set_device(device)
-    store = dist.PrefixStore("ranks", dist.TCPStore(LOOPBACK, port))
+    store = PrefixStore("ranks", TCPStore(LOOPBACK, port))
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, device_id=device)
 
 

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from shardwise._torch import init_fake_process_group
+from shardwise._torch import HashStore, PrefixStore, Store, TCPStore, init_fake_process_group
 from shardwise.diagnose._memory import peak_bytes, return_freed_memory, used_bytes
 from shardwise.diagnose.bench.engines import ENGINES, Job
 from shardwise.diagnose.bench.workloads import Workload
@@ -131,11 +131,11 @@ def _start_group(trial: Trial, rank: int, world_size: int, device: torch.device)
     if trial.fake_ranks is not None:
         init_fake_process_group(trial.fake_ranks)
         return
-    store: dist.Store = dist.HashStore()
+    store: Store = HashStore()
     if world_size > 1:
-        job = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+        job = TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        store = dist.PrefixStore(f"bench/{attempt}/{trial.name}/{trial.engine}/{trial.round}", job)
+        store = PrefixStore(f"bench/{attempt}/{trial.name}/{trial.engine}/{trial.round}", job)
     backend, device_id = ("nccl", device) if trial.use_gpu else ("gloo", None)
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, device_id=device_id)
 

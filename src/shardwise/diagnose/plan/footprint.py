@@ -14,6 +14,10 @@ from shardwise._torch import shapes_only
 from shardwise.train.finetune.model import with_lora
 from shardwise.wrap.units import choose_units
 
+# On the CPU, freed temporaries leave holes between saved tensors that glibc cannot give back, sharded or not. LoRA
+# makes several temporaries for each saved tensor. Both factors are fitted to SmolLM2-135M.
+_HEAP_SPREAD, _HEAP_SPREAD_LORA = 1.2, 1.9
+
 
 @dataclass(frozen=True)
 class Weight:
@@ -50,19 +54,19 @@ class Footprint:
 
 
 def trace(config: Any, seq_len: int, dtype: torch.dtype, lora_rank: int | None, *, on_cpu: bool) -> Footprint:
-    with torch.device("meta"):
-        model = _build(config, dtype, lora_rank)
+    model = _build_on_meta(config, dtype, lora_rank)
     unclaimed = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
     units = [_claim(unit.parameters(), unclaimed) for unit in (*choose_units(model).values(), model)]
     return Footprint(units[-1], units[:-1], _activations(config, seq_len, dtype, lora_rank, len(units) - 1, on_cpu))
 
 
-def _build(config: Any, dtype: torch.dtype, lora_rank: int | None) -> nn.Module:
+def _build_on_meta(config: Any, dtype: torch.dtype, lora_rank: int | None) -> nn.Module:
     import transformers
 
     factory: Any = transformers.AutoModelForCausalLM
-    model: nn.Module = factory.from_config(copy.deepcopy(config), dtype=dtype, trust_remote_code=False)
-    return with_lora(model, lora_rank) if lora_rank else model
+    with torch.device("meta"):
+        model: nn.Module = factory.from_config(copy.deepcopy(config), dtype=dtype, trust_remote_code=False)
+        return with_lora(model, lora_rank) if lora_rank else model
 
 
 def _claim(parameters: Iterable[nn.Parameter], unclaimed: Counter[nn.Parameter]) -> list[Weight]:
@@ -83,18 +87,23 @@ def _activations(
             obstacle = f"{type(error).__name__}: {error}".splitlines()[0]
             continue
         outside, *inside = (size * dtype.itemsize // traced_dtype.itemsize for size in sizes)
-        return Activations(outside, inside, block_input, logits)
+        spread = (_HEAP_SPREAD_LORA if lora_rank else _HEAP_SPREAD) if on_cpu else 1
+        return Activations(outside, [int(size * spread) for size in inside], block_input, logits)
     # A transformer block with fused attention keeps about 17 tensors of its input's size.
     return Activations(2 * block_input, [17 * block_input] * blocks, block_input, logits, obstacle)
 
 
 def _saved_bytes(config: Any, seq_len: int, dtype: torch.dtype, lora_rank: int | None, on_cpu: bool) -> list[int]:
     """Return the bytes that autograd saves outside the blocks, and then inside each."""
+    # With dropout the CPU's attention keeps its whole score matrix. A GPU's does not.
+    model = _build_on_meta(config, dtype, lora_rank).train(on_cpu)
     with warnings.catch_warnings(), shapes_only():
         warnings.simplefilter("ignore")  # Libraries warn of reading tensors that have no data.
-        # With dropout the CPU's attention keeps its whole score matrix. A GPU's does not.
-        model = _build(config, dtype, lora_rank).train(on_cpu)
-        seen = {parameter.untyped_storage() for parameter in model.parameters()}
+        state = {
+            name: torch.empty(tensor.shape, dtype=tensor.dtype, requires_grad=tensor.requires_grad)
+            for name, tensor in (*model.named_parameters(), *model.named_buffers())
+        }
+        seen = {tensor.untyped_storage() for tensor in state.values()}
         totals = dict.fromkeys((model, *choose_units(model).values()), 0)
         running: list[nn.Module] = []
 
@@ -110,5 +119,6 @@ def _saved_bytes(config: Any, seq_len: int, dtype: torch.dtype, lora_rank: int |
             module.register_forward_pre_hook(lambda module, _: running.append(module))
             module.register_forward_hook(leave)
         with torch.autograd.graph.saved_tensors_hooks(count, lambda _: torch.empty(0)):
-            model(input_ids=torch.zeros(1, seq_len, dtype=torch.long), use_cache=False)
+            inputs = {"input_ids": torch.zeros(1, seq_len, dtype=torch.long), "use_cache": False}
+            torch.func.functional_call(model, state, kwargs=inputs)
     return list(totals.values())
