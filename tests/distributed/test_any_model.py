@@ -519,6 +519,17 @@ def initialised_after_sharding():
             module.reset_parameters()
         each[1].weight.data[1:5, 2].mul_(3)
     assert_same_weights(model, reference)
+    for initialise in (
+        nn.init.eye_,
+        nn.init.orthogonal_,
+        lambda weight: nn.init.trunc_normal_(weight, a=-1, b=1),
+        lambda weight: nn.init.trunc_normal_(weight, a=1, b=2),
+        lambda weight: nn.init.sparse_(weight, 0.5),
+    ):
+        for each in (model, reference):
+            torch.manual_seed(2)
+            initialise(each[0].weight)
+        assert_same_weights(model, reference)
 
 
 @pytest.mark.parametrize("world_size", [1, 2, 3])

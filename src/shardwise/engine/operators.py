@@ -5,10 +5,12 @@
 | an optimizer's elementwise update | runs on the shards | the same, after a costly look-up per tensor |
 | a random fill | draws the whole tensor and keeps a slice | every CPU rank draws the same shard |
 | a write to a slice across shards | reaches the parameter | silently edits a copy |
+| anything else within `torch.nn.init` | runs on the whole tensor | fails, or depends on the world size |
 | `copy_` from a whole tensor | takes this rank's slice | an error |
 """
 
 import functools
+import sys
 from typing import Any
 
 import torch
@@ -39,6 +41,8 @@ def run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = target
     elif func is torch.ops.aten.copy_.default and isinstance(target, DTensor) and not isinstance(args[1], DTensor):
         result = _as_dtensors(func, (target, own_share(args[1].expand(target.shape), target), *args[2:]), kwargs)
+    elif not func.is_view and not func.name().startswith(("aten::fill_", "aten::zero_")) and _is_initialising():
+        result = _on_wholes(func, args, kwargs, writes)
     else:
         result = _as_dtensors(func, args, kwargs)
     if func.is_view and isinstance(result, DTensor) and isinstance(target, DTensor):
@@ -59,6 +63,29 @@ def _traits(func: Any) -> tuple[bool, bool, bool]:
     name = func.name().partition(".")[0]
     writes = name.endswith("_") and not name.endswith("__")
     return name in _ELEMENTWISE, writes, torch.Tag.nondeterministic_seeded in func.tags
+
+
+def _is_initialising() -> bool:
+    """Whether the nearest caller outside shardwise and torch's dispatch is `torch.nn.init`, which has no hook."""
+    frame: Any = sys._getframe()
+    while frame is not None:
+        module = frame.f_globals.get("__name__", "")
+        if not module.startswith(("shardwise.engine.", "torch._dynamo.", "torch._compile")):
+            return bool(module == "torch.nn.init")
+        frame = frame.f_back
+    return False
+
+
+def _on_wholes(func: Any, args: Any, kwargs: dict[str, Any], writes: bool) -> Any:
+    def whole(value: Any) -> Any:
+        return _plain(value).full_tensor().clone() if isinstance(value, DTensor) else value
+
+    result = func(*map(whole, args), **{key: whole(value) for key, value in kwargs.items()})
+    target = args[0] if writes else kwargs.get("out")
+    if not isinstance(target, DTensor):
+        return result
+    target._local_tensor.copy_(own_share(result, target)._local_tensor)
+    return target
 
 
 def _local_arguments(args: Any) -> list[Any] | None:
