@@ -109,6 +109,14 @@ def test_first_parameter_that_differs_is_reported_on_every_rank(ranks, options, 
         assert f"the {expected[1]} of {expected[0]} differs" in str(report)
 
 
+def test_doubled_gradient_is_noticed_in_bf16_too(ranks):
+    def shard_fn(model):
+        sw.shard(model, precision="bf16").blocks[0].set_gradient_divide_factor(1.0)
+
+    report = ranks(2, sw.verify, Net, own_data, shard_fn=shard_fn, rtol=0.25)[0]
+    assert report.difference.parameter.startswith("blocks.0.")
+
+
 def test_nan_is_never_taken_for_agreement(ranks):
     report = ranks(2, sw.verify, Net, lambda model, rank: own_data(model, rank) * math.nan)[0]
     assert "not finite" in str(report)

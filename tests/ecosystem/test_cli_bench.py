@@ -41,6 +41,7 @@ def losses_of(name, engine):
     return [float(step()) for _ in range(3)]
 
 
+@pytest.mark.filterwarnings("ignore:Grad strides do not match")  # DDP says this of ViT's class token.
 @pytest.mark.parametrize("name", ["gpt2", "vision", "bf16", "lora"])
 def test_extra_workload_trains_as_under_ddp(ranks, name):
     ours, theirs = (ranks(2, losses_of, name, engine)[0] for engine in ("shardwise", "ddp"))

@@ -12,20 +12,18 @@ def whole(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def largest(tensor: torch.Tensor) -> float:
-    """Return the largest finite magnitude, or 0 if there is none."""
-    return float(_wide(tensor).abs().nan_to_num(0, 0, 0).max()) if tensor.numel() else 0.0
+def magnitude(tensor: torch.Tensor, order: float = math.inf) -> float:
+    """Return the norm of the finite elements: by default the largest of them, or 0 if there is none."""
+    return float(torch.linalg.vector_norm(_wide(tensor).abs().nan_to_num(0, 0, 0), order)) if tensor.numel() else 0.0
 
 
-def distance(ours: torch.Tensor, theirs: torch.Tensor) -> float:
-    """Return the largest difference of an element: infinite if the shapes differ or either holds a NaN."""
+def distance(ours: torch.Tensor, theirs: torch.Tensor, order: float = math.inf) -> float:
+    """Return the norm of the difference: infinite if the shapes differ or either holds a NaN."""
     if ours.shape != theirs.shape:
         return math.inf
-    if not ours.numel():
-        return 0.0
     ours, theirs = _wide(ours).to(theirs.device), _wide(theirs)
-    gap = (ours - theirs).abs().masked_fill(ours == theirs, 0)  # Equal infinities are no difference.
-    return float(gap.nan_to_num(math.inf, math.inf).max())
+    gap = (ours - theirs).masked_fill(ours == theirs, 0)  # Equal infinities are no difference.
+    return magnitude(gap, order) if gap.isfinite().all() else math.inf
 
 
 def _wide(tensor: torch.Tensor) -> torch.Tensor:

@@ -6,6 +6,7 @@ tests one operation, and rounding cannot pile up into a false alarm.
 """
 
 import inspect
+import math
 import os
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -22,7 +23,7 @@ from torch import nn
 
 from shardwise.checkpoint.names import original_name
 from shardwise.coordinator import meet
-from shardwise.diagnose._compare import distance, largest, whole
+from shardwise.diagnose._compare import distance, magnitude, whole
 from shardwise.errors import UsageError
 from shardwise.fsdp import reshard_all
 from shardwise.testing import run
@@ -33,6 +34,7 @@ from shardwise.wrap.options import Options
 
 # A gradient that is zero in theory (a key projection's bias) is pure rounding noise, of the size of its neighbours'.
 _NOISE_FLOOR = 0.01
+_RTOL, _RTOL_16_BITS = 1e-4, 0.25
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class Difference:
     parameter: str
     quantity: Literal["gradient", "weight"]
     step: int  # Counted from 1. Step 0 stands for the weights just after sharding.
-    error: float  # The largest difference of an element. Infinite for a NaN, or a gradient that one side lacks.
+    error: float  # The size of the difference. Infinite for a NaN, or a gradient that one side lacks.
     allowed: float
     note: str = ""
 
@@ -106,8 +108,9 @@ def verify(
         steps: The number of optimizer steps.
         shard_fn: Shards the model in place, with `fully_shard` say. By default it is `shard(model, **shard_options)`.
         build_optimizer: Makes an optimizer from parameters. By default it is plain SGD.
-        rtol: The difference allowed, as a share of a tensor's largest element. By default it is 1e-4, or 0.1 with
-            `precision` or 16-bit weights. Set it yourself if `shard_fn` lowers the precision.
+        rtol: The difference allowed, as a share of a tensor's largest element. From 0.01 up, gradients are compared
+            by their 2-norm instead. By default it is 1e-4, or 0.25 with `precision` or 16-bit weights. Set it
+            yourself if `shard_fn` lowers the precision.
         seed: Seeds the model's construction and the steps.
         timeout: Seconds that local ranks may take.
     """
@@ -126,7 +129,7 @@ def verify(
     precision = Options(**shard_options).precision
 
     if rtol is None and precision is not None:
-        rtol = 0.1
+        rtol = _RTOL_16_BITS
     shard_fn = shard_fn or partial(shard, **shard_options)
     build_optimizer = build_optimizer or partial(torch.optim.SGD, lr=1e-2)
     work = _Comparison(build_model, loss_fn, batches, shard_fn, build_optimizer, steps, rtol, seed).run
@@ -182,7 +185,7 @@ class _Comparison:
     def _differences(self, model: nn.Module, twin: nn.Module) -> Iterator[list[Difference]]:
         """Yield what differs after sharding, and then after each backward and each update."""
         low_precision = any(p.dtype in (torch.bfloat16, torch.float16) for p in twin.parameters())
-        rtol = self.rtol if self.rtol is not None else 0.1 if low_precision else 1e-4
+        rtol = self.rtol if self.rtol is not None else _RTOL_16_BITS if low_precision else _RTOL
         optimizers = [self.build_optimizer(list(each.parameters())) for each in (model, twin)]
         yield _compare_weights(_pair(model, twin), 0, rtol)
         for step in range(1, self.steps + 1):
@@ -223,7 +226,7 @@ def _compare_weights(pairs: _Pairs, step: int, rtol: float) -> list[Difference]:
     found = []
     for name, (sharded, plain) in pairs.items():
         value = whole(sharded)
-        if (error := distance(value, plain)) > (allowed := rtol * largest(plain)):
+        if (error := distance(value, plain)) > (allowed := rtol * magnitude(plain)):
             found.append(Difference(name, "weight", step, error, allowed))
         else:
             plain.copy_(value)
@@ -232,8 +235,12 @@ def _compare_weights(pairs: _Pairs, step: int, rtol: float) -> list[Difference]:
 
 @torch.no_grad()
 def _compare_gradients(pairs: _Pairs, step: int, rtol: float) -> list[Difference]:
+    # In 16 bits a ReLU's input often changes sign, which moves a few elements far and the whole tensor little.
+    order = math.inf if rtol < 0.01 else 2
     # A rank's own gradient sets the scale of rounding errors: the average may be far smaller.
-    ours = [(s.grad is not None, None if p.grad is None else largest(_dense(p.grad))) for s, p in pairs.values()]
+    ours = [
+        (s.grad is not None, None if p.grad is None else magnitude(_dense(p.grad), order)) for s, p in pairs.values()
+    ]
     everyone = meet("verify", ours)
     floor = _NOISE_FLOOR * max(size or 0.0 for rank in everyone for _, size in rank)
     found = []
@@ -241,14 +248,14 @@ def _compare_gradients(pairs: _Pairs, step: int, rtol: float) -> list[Difference
         sizes = [size for _, size in ranks if size is not None]
         if any(has_gradient != bool(sizes) for has_gradient, _ in ranks):
             note = f"only the {'unsharded' if sizes else 'sharded'} model has one"
-            found.append(Difference(name, "gradient", step, float("inf"), 0.0, note))
+            found.append(Difference(name, "gradient", step, math.inf, 0.0, note))
         elif sizes:
             assert sharded.grad is not None
             mean = (torch.zeros_like(plain) if plain.grad is None else _dense(plain.grad)).contiguous()
             dist.all_reduce(mean)
             mean /= len(ranks)
             value = _dense(whole(sharded.grad))
-            if (error := distance(value, mean)) > (allowed := rtol * max(*sizes, floor)):
+            if (error := distance(value, mean, order)) > (allowed := rtol * max(*sizes, floor)):
                 note = "" if mean.isfinite().all() else "the unsharded one is not finite, so nothing can be compared"
                 found.append(Difference(name, "gradient", step, error, allowed, note))
             else:

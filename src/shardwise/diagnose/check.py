@@ -14,7 +14,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from shardwise.coordinator import meet
-from shardwise.diagnose._compare import distance, largest, whole
+from shardwise.diagnose._compare import distance, magnitude, whole
 from shardwise.fsdp import reshard_all, stats
 from shardwise.wrap import shard
 from shardwise.wrap.options import STRATEGIES
@@ -143,7 +143,7 @@ def _reduce_scatter(settings: Settings) -> Outcome:
     errors = [
         math.inf
         if ours.grad is None or theirs.grad is None
-        else distance(_local(ours.grad), pair.own_part(theirs.grad)) / largest(theirs.grad)
+        else distance(_local(ours.grad), pair.own_part(theirs.grad)) / magnitude(theirs.grad)
         for ours, theirs in pair.parameters()
     ]
     error = _worst(max(errors))
@@ -202,7 +202,7 @@ def _gradient_error(settings: Settings, strategy: str) -> float:
         with torch.no_grad():
             for ours, theirs in pair.parameters():
                 assert ours.grad is not None and theirs.grad is not None
-                error = max(error, distance(whole(ours.grad), theirs.grad) / (largest(theirs.grad) or 1.0))
+                error = max(error, distance(whole(ours.grad), theirs.grad) / (magnitude(theirs.grad) or 1.0))
                 theirs.copy_(whole(ours))  # Or rounding would pile up over many steps.
                 ours.grad = theirs.grad = None
     return _worst(error)
