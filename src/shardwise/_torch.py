@@ -153,10 +153,10 @@ def _references_from_cpp() -> int:
 _REFERENCES_FROM_CPP = _references_from_cpp()
 
 
-def references(tensor: Tensor) -> tuple[int, int]:
-    """How many Python and C++ references a tensor has, up to a constant."""
-    shares: int = tensor._use_count()  # type: ignore[attr-defined]
-    return sys.getrefcount(tensor) - (_REFERENCES_FROM_CPP if shares > 1 else 0), shares
+def references(tensors: Sequence[Tensor]) -> tuple[int, list[int]]:
+    """The Python references to the tensors in all, up to a constant, and the C++ references to each."""
+    shares = list(map(Tensor._use_count, tensors))  # type: ignore[attr-defined]
+    return sum(map(sys.getrefcount, tensors)) - _REFERENCES_FROM_CPP * (len(shares) - shares.count(1)), shares
 
 
 def allow_foreach(tensor_class: type[Tensor]) -> None:

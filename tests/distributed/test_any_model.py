@@ -262,6 +262,46 @@ def parameter_gradient_penalty(model, rank, step):
     return sum(slope.square().sum() for slope in slopes)
 
 
+def hessian(model, rank, step):
+    def energy(x):
+        return model(x).square().sum()
+
+    return torch.autograd.functional.hessian(energy, batch(rank, step, (6,)), create_graph=True, vectorize=True).sum()
+
+
+def only_a_captured_feature(model, rank, step):
+    features = []
+    with model.blocks[1].up.register_forward_hook(lambda module, args, output: features.append(output)):
+        model(batch(rank, step))
+    return features[0].square().mean()
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.x, ctx.weight = x, weight
+        return x @ weight.t()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad @ ctx.weight, grad.t() @ ctx.x
+
+
+class Stashing(Block):
+    def forward(self, x):
+        return self.down(Product.apply(x, self.up.weight))
+
+
+def stashing_net():
+    return Net(block=Stashing)
+
+
+def net_with_a_layer_in_two_units():
+    model = Net()
+    model.blocks[2].up = model.blocks[0].up
+    return model
+
+
 def autocast(model, rank, step):
     with torch.autocast("cpu", torch.bfloat16):
         return plain_loss(model, rank, step)
@@ -281,6 +321,10 @@ def saved_on_cpu(model, rank, step):
         (Net, twice),
         (Net, two_forwards),
         (Net, parameter_gradient_penalty),
+        (Net, hessian),
+        (Net, only_a_captured_feature),
+        (stashing_net, plain_loss),
+        (net_with_a_layer_in_two_units, plain_loss),
         (Net, autocast),
         (Net, saved_on_cpu),
     ],

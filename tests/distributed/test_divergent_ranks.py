@@ -3,7 +3,18 @@
 import pytest
 import torch
 import torch.distributed as dist
-from support.parity import Block, Net, batch, check, mesh_2d, plain_loss, shard_blocks, train_both, twins
+from support.parity import (
+    Block,
+    Net,
+    assert_same_gradients,
+    batch,
+    check,
+    mesh_2d,
+    plain_loss,
+    shard_blocks,
+    train_both,
+    twins,
+)
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -104,6 +115,20 @@ def outside_the_tree():
 
 def test_one_rank_may_call_a_model_that_is_no_part_of_the_running_one(ranks, transport):
     ranks(2, outside_the_tree)
+
+
+def through_different_models():
+    pairs = [twins(), twins(Block, sw.fully_shard)]
+    for step in range(3):
+        losses = [plain_loss(model, dist.get_rank(), step) for model, _ in pairs]
+        losses[dist.get_rank()].backward()
+        for rank, (model, reference) in enumerate(pairs):
+            (plain_loss(reference, rank, step) / 2).backward()
+            assert_same_gradients(model, reference)
+
+
+def test_ranks_may_differentiate_different_models_in_one_backward(ranks, transport):
+    ranks(2, through_different_models)
 
 
 def meetings_per_step():

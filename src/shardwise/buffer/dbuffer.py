@@ -20,7 +20,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from shardwise import _torch
 from shardwise.buffer import tiling
-from shardwise.buffer.flat import Shards, Wholes, zeros
+from shardwise.buffer.flat import Shards, Wholes
 from shardwise.buffer.layout import Layout
 from shardwise.errors import UsageError
 from shardwise.transport.base import Reduction
@@ -50,10 +50,10 @@ class DBuffer:
         self._memory: Shards | Wholes
         if axis is None:
             layout = Layout(self.shapes, (0,) * len(self.shapes), 1, ALIGNMENT // dtype.itemsize)
-            self._memory = Wholes(layout, 0, zeros(layout.full_length, dtype, self.device))
+            self._memory = Wholes(layout, 0, self._zeros(layout.full_length))
         else:
             layout = self._layout(axis, self.placements[axis])
-            self._memory = Shards(layout, mesh.get_local_rank(axis), zeros(layout.shard_length, dtype, self.device))
+            self._memory = Shards(layout, mesh.get_local_rank(axis), self._zeros(layout.shard_length))
 
     @classmethod
     def from_tensors(cls, tensors: Sequence[Tensor], mesh: DeviceMesh, placements: Sequence[Placement]) -> "DBuffer":
@@ -124,7 +124,7 @@ class DBuffer:
     def _gathered(self, axis: int) -> "DBuffer":
         shards = self._memory
         assert isinstance(shards, Shards)
-        wholes = Wholes(shards.layout, shards.rank, zeros(shards.layout.full_length, self.dtype, self.device))
+        wholes = Wholes(shards.layout, shards.rank, self._zeros(shards.layout.full_length))
         wholes.place(shards)
         self._transport(axis).gather(wholes.tiles)
         wholes.assemble()
@@ -160,6 +160,9 @@ class DBuffer:
             raise ValueError(f"out must have this buffer's shapes and mesh, placements {placements} and dtype {dtype}")
         out.reallocate()
         return out
+
+    def _zeros(self, length: int) -> Tensor:
+        return torch.zeros(length, dtype=self.dtype, device=self.device)
 
     def _locals(self) -> list[Tensor]:
         return [self.local(index) for index in range(len(self))]

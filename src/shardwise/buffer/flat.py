@@ -10,11 +10,12 @@ from shardwise import _torch
 from shardwise.buffer import tiling
 from shardwise.buffer.layout import Layout
 from shardwise.transport.base import Tile
-from shardwise.transport.memory import Pool, allocate
+from shardwise.transport.memory import Pool, allocate_lasting
 
 
 def zeros(length: int, dtype: torch.dtype, device: torch.device, *, pinned: bool = False) -> Tensor:
-    return allocate(length * dtype.itemsize, device, pinned=pinned).zero_().view(dtype)
+    """Memory that lasts: it cannot be released."""
+    return allocate_lasting(length * dtype.itemsize, device, pinned=pinned).zero_().view(dtype)
 
 
 class Flat:
@@ -24,29 +25,31 @@ class Flat:
         self.flat = flat
         self._storage = flat.untyped_storage()
         self._nbytes = self._storage.nbytes()
-        self._block: Tensor | None = None
-
-    @property
-    def is_released(self) -> bool:
-        return self._storage.nbytes() < self._nbytes
+        self.is_released = False
+        # A block of the pool, and the storage that its memory is swapped with.
+        self._loan: tuple[Tensor, torch.UntypedStorage] | None = None
 
     def release(self, pool: Pool | None = None) -> None:
-        if self._block is not None and pool is not None:
-            _torch.swap_memory(self._storage, torch.UntypedStorage(0, device=self.flat.device))
-            pool.give_back(self._block)
-            self._block = None
+        if self._loan is not None and pool is not None:
+            block, lender = self._loan
+            _torch.swap_memory(self._storage, lender)
+            pool.give_back(block)
+            self._loan = None
         else:
             self._storage.resize_(0)
+        self.is_released = True
 
     def reallocate(self, pool: Pool | None = None) -> None:
         """The contents are undefined afterwards."""
         if not self.is_released:
             return
         if pool is not None and _torch.CAN_SWAP_MEMORY:
-            self._block = pool.take(self._nbytes)
-            _torch.swap_memory(self._storage, self._block.untyped_storage()[: self._nbytes])
+            block = pool.take(self._nbytes)
+            self._loan = block, block.untyped_storage()[: self._nbytes]
+            _torch.swap_memory(self._storage, self._loan[1])
         else:
             self._storage.resize_(self._nbytes)
+        self.is_released = False
 
 
 class Shards(Flat):

@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from shardwise import _torch
 from shardwise._torch import HashStore, PrefixStore, Store
+from shardwise.coordinator.limits import time_limit
 from shardwise.coordinator.meetings import Coordinator
 
 _job: "weakref.ref[dist.ProcessGroup] | None" = None
@@ -17,6 +18,7 @@ _coordinators: dict[tuple[int, ...], Coordinator] = {}
 def coordinator_of(ranks: Iterable[int]) -> Coordinator:
     """Never waits for another rank."""
     global _job
+    time_limit()  # A wrong setting is refused now, and not in the middle of a wait.
     job = dist.group.WORLD
     assert job is not None
     if _job is None or _job() is not job:

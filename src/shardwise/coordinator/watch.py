@@ -1,7 +1,7 @@
 """Ends every wait: when a peer dies, when a peer reports a fault, or at the time limit, with each rank's position.
 
-A thread copies this rank's position to the store while the rank is inside shardwise and slow, and looks there for
-a peer's fault. It leaves the store alone at other times, because the rank that serves the store may have finished.
+A thread copies this rank's position to the store while the rank stays in one place inside shardwise, and looks
+there for a peer's fault. At other times it leaves the store alone: the rank that serves it may have finished.
 The waiting thread never touches the store, which can block for minutes when a link is cut.
 """
 
@@ -177,12 +177,12 @@ class Watch:
         return answers[0] if answers else None
 
     def _beat(self) -> None:
-        beats, was_inside = 0, False
+        beats, before = 0, None
         while not self._stop.wait(_BEAT_SECONDS) and self.fault is None:
-            inside = self.activity is not None
-            if inside and was_inside:
+            now = self.activity and self.position()
+            if now and now == before:
                 beats += 1
-                position = f"{'waiting' if self._waits else 'running'} in {self.position()}"
+                position = f"{'waiting' if self._waits else 'running'} in {now}"
                 try:
                     self._store.set(f"position/{self._rank}", json.dumps([beats, position]))
                     if self._waits and self._reported is None:
@@ -191,7 +191,7 @@ class Watch:
                     # The store's host is gone. Transfers will tell, and the diagnosis says that the store is silent.
                     self._store_is_gone = True
                     return
-            was_inside = inside
+            before = now
 
     def close(self) -> None:
         atexit.unregister(self.close)

@@ -80,6 +80,7 @@ class Bundle:
         self.weights: list[Weights] = []
         self.moving: list[GatheredWeights] = []
         self.gradients: list[Gradients] = []
+        self.nbytes = 0
         self.signature = 0
         self.phase = Phase.SHARDED
         self.lease = Lease.NONE
@@ -119,6 +120,7 @@ class Bundle:
         self.route, self.reserve = route, reserve
         self.weights = make_weights(self.slots, self.settings, route, reserve.pool)
         self.moving = [each for each in self.weights if isinstance(each, GatheredWeights)]
+        self.nbytes = sum(weights.nbytes for weights in self.weights)
         for weights in self.weights:
             wholes = weights.install()
             for slot in weights.slots:
@@ -192,10 +194,6 @@ class Bundle:
     # Weights.
 
     @property
-    def nbytes(self) -> int:
-        return sum(weights.nbytes for weights in self.weights)
-
-    @property
     def gathers_from_peers(self) -> bool:
         return any(weights.transport is not SOLO for weights in self.moving)
 
@@ -231,7 +229,7 @@ class Bundle:
         # Also where the memory has to stay: who refers to it may differ by rank, and what a rank needs must not.
         if self.phase is Phase.GATHERED:
             self.advance(Phase.SHARDED)
-        if not self.release() and self.in_pass():
+        if self.moving and not self.release() and self.in_pass():
             self.crew.traffic.lingering.add(self)
 
     def release(self) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 from shardwise import _torch
 from shardwise.coordinator.meetings import Coordinator
 from shardwise.coordinator.passes import Pass
-from shardwise.coordinator.plan import GATHERS, MERGE_BYTES, REDUCES, Facts, Kind, Transfer
+from shardwise.coordinator.plan import GATHERS, REDUCES, Facts, Kind, Transfer
 from shardwise.engine.bundle import Bundle, Phase, Reserve
 from shardwise.engine.routes import Route, build_route
 from shardwise.engine.traffic import Traffic
@@ -131,12 +131,10 @@ class Crew:
         bundle = self._numbered.get(transfer.unit)
         if bundle is None or bundle.route is None:
             return None
-        # In shared memory a transfer has no fixed cost worth sharing, and waiting for others would only hold memory.
-        nbytes = MERGE_BYTES if bundle.route.share else bundle.nbytes
         hints = bundle.options.backward_prefetch if self.is_backward else bundle.options.forward_prefetch
         return Facts(
             bundle.signature,
-            nbytes,
+            bundle.nbytes,
             2 * bundle.route.number + bundle.settings.offload,
             tuple(each.number or 0 for link in hints if (each := link())),
         )

@@ -62,7 +62,7 @@ def _weight(version: int, weights: GatheredWeights, slot: Any, spec: Any, *geome
         raise RuntimeError(f"{weights.slots[0].name} was moved or replaced between a forward and its backward.")
     if bundle.phase is not Phase.GATHERED:
         make_whole(bundle)
-    view = weights.full.flat.as_strided(*geometry)
+    view = weights.readable.as_strided(*geometry)
     return view if spec is None else _torch.make_dtensor(view, spec)
 
 

@@ -90,8 +90,7 @@ class ResidentWeights(Weights):
             # The module gets the copy-on-write mapping, so that it cannot corrupt its peers.
             writable, readable = (each.view(dtype) for each in route.share(max(layout.full_length, 1) * dtype.itemsize))
         else:
-            writable = zeros(layout.full_length, dtype, self.device)
-            readable = _with_own_storage(writable)
+            writable = readable = zeros(layout.full_length, dtype, self.device)
         self.full = Wholes(layout, rank, readable)
         self._own = Wholes(layout, rank, writable).own_shards()
         self.rest = (
@@ -132,8 +131,9 @@ class GatheredWeights(Weights):
         self.narrow = route.among(size) if size else transport
         self._length = -(-max(self.layout.full_length, 1) // self.narrow.size) * self.narrow.size
         self.full = self.new_wholes()
+        # For autograd's views. Those of `full.flat` would look edited after every gather.
+        self.readable = _torch.tensor_over(self.full.flat.untyped_storage(), self.full.flat, 0, [self._length])
         self._kept = zeros(self._length // size, self.compute_dtype, self.device) if size else None
-        self._unshared: list[int] = []
 
     def new_wholes(self) -> Wholes:
         flat = allocate(self._length * self.compute_dtype.itemsize, self.device).view(self.compute_dtype)
@@ -141,21 +141,22 @@ class GatheredWeights(Weights):
 
     def start_counting(self) -> None:
         """Call once the gathered twins exist: any reference beyond today's is someone else's."""
-        self._unshared = self._references()
+        self._twins = [slot.gathered for slot in self.slots if slot.gathered is not None]
+        self._address = _torch.storage_address(self.full.flat)
+        self._own_references = _torch.storage_use_count(self._address), _torch.references(self._twins)[0]
         self.release()
 
-    def _references(self) -> list[int]:
-        counts = [_torch.storage_use_count(_torch.storage_address(self.full.flat))]
-        for slot in self.slots:
-            assert slot.gathered is not None
-            in_python, in_cpp = _torch.references(slot.gathered)
-            # While a graph lives, its accumulator refers to the parameter without ever reading it.
-            counts += in_python, max(in_cpp - slot.trainable, 1)
-        return counts
+    def _is_referred_to(self) -> bool:
+        of_storage, of_twins = self._own_references
+        in_python, in_cpp = _torch.references(self._twins)
+        if _torch.storage_use_count(self._address) > of_storage or in_python > of_twins:
+            return True
+        # While a graph lives, its accumulator refers to a trainable parameter without ever reading it.
+        return any(count > 1 + slot.trainable for count, slot in zip(in_cpp, self.slots, strict=True))
 
     def release(self) -> bool:
         """Give the memory back, unless anything could still read it: a saved tensor, a view, a stashed reference."""
-        if not self.full.is_released and not any(map(int.__gt__, self._references(), self._unshared)):
+        if not self.full.is_released and not self._is_referred_to():
             self.full.release(self._pool)
         return self.full.is_released
 
@@ -199,7 +200,3 @@ def make_weights(slots: Sequence[Slot], settings: Settings, route: Route, pool: 
 
 def layout_of(slots: Sequence[Slot], ranks: int, alignment: int) -> Layout:
     return Layout(tuple(slot.shape for slot in slots), tuple(slot.dim or 0 for slot in slots), ranks, alignment)
-
-
-def _with_own_storage(flat: Tensor) -> Tensor:
-    return flat.new_empty(0).set_(flat.untyped_storage()[:]) if flat.numel() else flat.new_empty(0)

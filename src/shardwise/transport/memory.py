@@ -1,11 +1,16 @@
 """Communication memory that is allocated once and reused from step to step."""
 
+import mmap
+import os
+import sys
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 ALIGNMENT = 256
+_OWN_MAPPING_BYTES = 2**20
+_HAS_HUGE_PAGES = os.path.exists("/sys/kernel/mm/transparent_hugepage")
 
 
 def aligned(nbytes: int) -> int:
@@ -18,6 +23,17 @@ def allocate(nbytes: int, device: torch.device, *, pinned: bool = False) -> Tens
         return torch.empty(nbytes, dtype=torch.uint8, device=device, pin_memory=pinned)
 
 
+def allocate_lasting(nbytes: int, device: torch.device, *, pinned: bool = False) -> Tensor:
+    """Large CPU buffers get a mapping of their own. In malloc's heap they would pin the freed gradients around them."""
+    if device.type != "cpu" or pinned or nbytes < _OWN_MAPPING_BYTES or sys.platform != "linux":
+        return allocate(nbytes, device, pinned=pinned)
+    mapping = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    if _HAS_HUGE_PAGES:
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    with torch.inference_mode(False):
+        return torch.frombuffer(mapping, dtype=torch.uint8)
+
+
 def carve(block: Tensor, offset: int, count: int, dtype: torch.dtype) -> Tensor:
     return block[offset : offset + count * dtype.itemsize].view(dtype)
 
@@ -25,7 +41,9 @@ def carve(block: Tensor, offset: int, count: int, dtype: torch.dtype) -> Tensor:
 class Scratch:
     """One block that grows to the largest request. Its contents last until the next request."""
 
-    def __init__(self, device: torch.device, allocator: Callable[[int, torch.device], Tensor] = allocate) -> None:
+    def __init__(
+        self, device: torch.device, allocator: Callable[[int, torch.device], Tensor] = allocate_lasting
+    ) -> None:
         self._device = device
         self._allocator = allocator
         self._block: Tensor | None = None
@@ -59,7 +77,7 @@ class Pool:
                 return self._free.pop(index)
         if self._free:
             self._free.pop()
-        return allocate(nbytes, self._device)
+        return allocate_lasting(nbytes, self._device)
 
     def give_back(self, block: Tensor) -> None:
         self._free.append(block)
