@@ -153,10 +153,14 @@ def _references_from_cpp() -> int:
 _REFERENCES_FROM_CPP = _references_from_cpp()
 
 
+def shares(tensors: Sequence[Tensor]) -> list[int]:
+    return list(map(Tensor._use_count, tensors))  # type: ignore[attr-defined]
+
+
 def references(tensors: Sequence[Tensor]) -> tuple[int, list[int]]:
     """The Python references to the tensors in all, up to a constant, and the C++ references to each."""
-    shares = list(map(Tensor._use_count, tensors))  # type: ignore[attr-defined]
-    return sum(map(sys.getrefcount, tensors)) - _REFERENCES_FROM_CPP * (len(shares) - shares.count(1)), shares
+    counts = shares(tensors)
+    return sum(map(sys.getrefcount, tensors)) - _REFERENCES_FROM_CPP * (len(counts) - counts.count(1)), counts
 
 
 def allow_foreach(tensor_class: type[Tensor]) -> None:

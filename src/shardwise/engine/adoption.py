@@ -68,6 +68,6 @@ def follow_flags(bundle: Bundle) -> None:
 
 def start_afresh(bundle: Bundle) -> None:
     """Before a forward: no weights from an earlier pass are used again, unless the user holds them on purpose."""
-    if bundle.lease <= Lease.FOR_BACKWARD:
+    if bundle.lease is Lease.FOR_BACKWARD or (not bundle.lease and bundle.moving):
         bundle.drop()
     bundle.refresh()

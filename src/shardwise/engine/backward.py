@@ -135,9 +135,10 @@ class Backward(Scope):
             for unit in reversed(list(self._active)):
                 self._leave(unit)
             for bundle in reversed(self._bundles()):
-                if not bundle.users:
+                if bundle.lease and not bundle.users:
                     _end_lease(bundle)
-                bundle.crew.reduce(bundle)
+                if bundle.has_gradient or bundle.deferred:
+                    bundle.crew.reduce(bundle)
                 bundle.calls_ahead = 0
             self.close()
             Backward.current = Backward.latest = None

@@ -212,8 +212,9 @@ class Crew:
         for bundle in self.touched:
             if failed and bundle.arrival is not None and self.coordinator.watch.fault is not None:
                 continue
-            bundle.await_arrival()
-            bundle.tidy()
+            if bundle.moving or bundle.stage.is_shown:
+                bundle.await_arrival()
+                bundle.tidy()
         for collection in (self.touched, self.prepared, self.settled, self._reduced):
             collection.clear()
         self.current = self.open_late = None

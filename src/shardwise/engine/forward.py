@@ -120,7 +120,7 @@ class Call(Scope):
     def _mark_outputs(self, output: Any) -> bool:
         """Hook the nodes, not the tensors, and a view's base too: an in-place edit replaces a view's own node."""
         has_graph = False
-        for tensor in find_tensors(output):
+        for tensor in (output,) if isinstance(output, Tensor) else find_tensors(output):
             for each in (tensor, tensor._base):
                 node = None if each is None else each.grad_fn
                 if node is not None:
@@ -131,9 +131,8 @@ class Call(Scope):
 
     def _let_go(self, has_graph: bool) -> None:
         unit, held, self._held = self.unit, self._held, []
-        members = unit.modules
-        if len(members) > 1 and not self._recomputes:
-            unit.members_ahead = (unit.members_ahead or set(map(id, members))) - {id(self.module)}
+        if unit.is_list and not self._recomputes:
+            unit.members_ahead = (unit.members_ahead or set(map(id, unit.modules))) - {id(self.module)}
         self._trace.is_counted = (self._trains or self._recomputes) and (has_graph or not torch.is_grad_enabled())
         for bundle in held:
             bundle.users -= 1

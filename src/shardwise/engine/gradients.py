@@ -33,19 +33,24 @@ class Store:
         self._storages = [local.untyped_storage() for local in self._locals]
         self._addresses = list(map(_torch.storage_address, self._locals))
         self.views = [_torch.make_dtensor(self._locals[index], slot.spec) for index, slot in enumerate(slots)]
-        self._unshared = [self._references(index) for index in range(len(slots))]
+        self._own_references = self._references(slice(None))
 
-    def _references(self, index: int) -> tuple[int, ...]:
-        return (
-            sys.getrefcount(self.views[index]),
-            self.views[index]._use_count(),
-            sys.getrefcount(self._locals[index]),
-            _torch.storage_use_count(self._addresses[index]),
+    def _references(self, which: slice) -> int:
+        """In all. No count can fall below what it was at first, so an equal sum means that each is equal."""
+        views = self.views[which]
+        counts = (
+            *map(sys.getrefcount, views),
+            *_torch.shares(views),
+            *map(sys.getrefcount, self._locals[which]),
+            *map(_torch.storage_use_count, self._addresses[which]),
         )
+        return sum(counts)
 
-    def is_free(self, index: int) -> bool:
-        """Whether the user has let go of this gradient and of every view of it."""
-        return self._references(index) == self._unshared[index]
+    def is_free(self, index: int | None = None) -> bool:
+        """Whether the user has let go of one gradient, or of all, and of every view of it."""
+        if index is None:
+            return self._references(slice(None)) == self._own_references
+        return self._references(slice(index, index + 1)) * len(self.views) == self._own_references
 
     def is_grad_of(self, index: int, parameter: Tensor) -> bool:
         gradient = get_grad(parameter)
@@ -144,6 +149,8 @@ class Gradients:
     def _prepare_store(self, spare: dict[Hashable, Store]) -> bool:
         """Find memory for this pass. Returns whether it already holds gradients that must be added to."""
         store = self._store = self._store or spare.pop(self._kind, None)
+        if store is not None and store.is_free():
+            return False
         if store is not None:
             live = [store.is_grad_of(index, slot.sharded) for index, slot in enumerate(self.slots)]
             # A tensor hook must see each pass's gradient by itself.
@@ -151,8 +158,6 @@ class Gradients:
                 not slot.sharded._backward_hooks if is_live else store.is_free(index)
                 for index, (slot, is_live) in enumerate(zip(self.slots, live, strict=True))
             ):
-                if not any(live):
-                    return False
                 for piece, is_live in zip(store.shards.pieces, live, strict=True):
                     if not is_live:
                         piece.zero_()
@@ -190,7 +195,7 @@ class Gradients:
     def lend_store(self, spare: dict[Hashable, Store]) -> None:
         """Once hooks have consumed the gradients, the next unit of the same shape can use their memory."""
         store = self._store
-        if store is not None and all(map(store.is_free, range(len(self.slots)))):
+        if store is not None and store.is_free():
             spare[self._kind], self._store = store, None
 
     def forget_deferred(self, slot: Slot) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import weakref
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,9 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from shardwise import _torch
 
 Grid = tuple[tuple[int, ...], ...]
+
+# Parameters that are laid out alike share a spec, which makes comparing them cheap.
+_specs: "weakref.WeakValueDictionary[Any, Any]" = weakref.WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,8 @@ class DataMesh:
                 mesh, inner = _torch.join_meshes([self.mesh, parameter.device_mesh]), parameter.placements  # type: ignore[assignment]
                 split = _shards_of(parameter, dim, after=-1)
             placements = [Replicate()] * self.replicates + [_placement(dim, split)] * self.shards + list(inner)
-        return _torch.make_spec(mesh, placements, parameter.shape, parameter.dtype)
+        key = (id(mesh), tuple(placements), parameter.shape, parameter.dtype)
+        return _specs.setdefault(key, _torch.make_spec(mesh, placements, parameter.shape, parameter.dtype))
 
     def _placements_on_named_axes(
         self, name: str, parameter: Tensor, dim: int | None

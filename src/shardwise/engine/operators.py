@@ -90,22 +90,28 @@ def _on_wholes(func: Any, args: Any, kwargs: dict[str, Any], writes: bool) -> An
 
 def _local_arguments(args: Any) -> list[Any] | None:
     """The arguments with shards for DTensors, or None unless all are laid out like the first."""
-    first = args[0] if type(args[0]) is list else args[:1]
-    if not all(isinstance(each, DTensor) for each in first):
-        return None
-    forms = [(each._spec.placements, each._spec.tensor_meta.shape) for each in first]
+    specs: list[Any] = []
     unwrapped: list[Any] = []
     for argument in args:
         items = argument if type(argument) is list else [argument]
-        sharded = [each for each in items if isinstance(each, DTensor)]
-        if sharded:
-            if [(each._spec.placements, each._spec.tensor_meta.shape) for each in sharded] != forms:  # type: ignore[union-attr]
+        kinds = set(map(type, items))
+        if kinds and all(issubclass(kind, DTensor) for kind in kinds):
+            own = [each._spec for each in items]
+            if unwrapped and not _are_alike(own, specs):
                 return None
-            items = [each._local_tensor for each in sharded]
-        elif any(isinstance(each, Tensor) and each.dim() for each in items):
+            specs, items = specs or own, [each._local_tensor for each in items]
+        elif not unwrapped or any(issubclass(kind, DTensor) for kind in kinds) or (any(issubclass(kind, Tensor) for kind in kinds) and any(map(Tensor.dim, items))):
             return None
         unwrapped.append(items if type(argument) is list else items[0])
     return unwrapped
+
+
+def _are_alike(first: list[Any], second: list[Any]) -> bool:
+    # Tensors of one shape mostly share one spec object, so few pairs are left to compare.
+    pairs = {(id(one), id(other)): (one, other) for one, other in zip(first, second, strict=False) if one is not other}
+    return len(first) == len(second) and all(
+        one.placements == other.placements and one.shape == other.shape for one, other in pairs.values()
+    )
 
 
 def _placed_like(operand: Any, target: Any) -> Any:

@@ -58,7 +58,8 @@ class Stage:
             parameters[name] = slot.gathered
         for hooks, key, _ in self._guards:
             hooks.pop(key, None)
-        self.relist()
+        if self._recurrent:
+            self.relist()
 
     def hide(self) -> None:
         if not self.is_shown:
@@ -69,7 +70,8 @@ class Stage:
             if parameters.get(name) is slot.gathered:
                 parameters[name] = slot.sharded
         self._post_guards()
-        self.relist()
+        if self._recurrent:
+            self.relist()
 
     def _post_guards(self) -> None:
         for hooks, key, hook in self._guards:

@@ -62,6 +62,10 @@ class Unit:
         return [module for link in self._modules if (module := link()) is not None]
 
     @property
+    def is_list(self) -> bool:
+        return len(self._modules) > 1
+
+    @property
     def reshards(self) -> bool:
         wish = self.options.reshard_after_forward
         return self.outer() is not None if wish is None else wish

@@ -20,7 +20,8 @@ from shardwise.transport.segment import Address, Segment, last_error, libc
 _LINE = 64
 _SLOT = 4096
 _HEADER = 8
-_SPIN_SECONDS = 0.001
+# A core that has gone to sleep is slow to wake, above all in a virtual machine.
+_SPIN_SECONDS = 0.02
 
 
 def _has_key(store: Store, key: str) -> bool:
@@ -108,6 +109,7 @@ class Board:
             if time.perf_counter() >= until:
                 self._patience(semaphore.take_within, self._missing)
                 return
+            os.sched_yield()
 
     def _missing(self) -> list[int]:
         return [rank for rank, last in zip(self.ranks, self._rounds, strict=True) if last.value < self._round]

@@ -15,7 +15,8 @@ from shardwise.transport.board import Board
 from shardwise.transport.memory import ALIGNMENT, aligned, carve
 from shardwise.transport.packing import SMALL_PIECE_BYTES, Packed, Part, rounds
 
-STAGING_BYTES = 8 * 2**20
+# Larger areas leave the cache before they are read; smaller ones make ranks wait for each other more often.
+STAGING_BYTES = 4 * 2**20
 # A part is summed in several sweeps, so it should fit the cache.
 PART_BYTES = 2**20
 
