@@ -1,8 +1,10 @@
 """The `ranks` fixture and the markers that every bucket shares."""
 
+import collections
 import sys
 
 import pytest
+from support.parity import TRANSPORTS
 
 from shardwise.testing import requires_gpus
 from shardwise.testing._call import Call
@@ -23,11 +25,18 @@ SLOW_IMPORTS = [
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "soak: too long for `make test`; run by `make soak`, or with `-m soak`")
+    config.addinivalue_line("markers", "takes_turns: each case runs on one transport, and on the others in `make soak`")
     config.addinivalue_line("markers", "gpu(count=1): skipped unless that many CUDA devices are visible")
 
 
 def pytest_collection_modifyitems(config, items):
+    turns = collections.Counter()
     for item in items:
+        if item.get_closest_marker("takes_turns"):
+            key = (item.originalname, item.callspec.params["transport"])
+            if turns[key] % len(TRANSPORTS) != TRANSPORTS.index(key[1]):
+                item.add_marker(pytest.mark.soak)
+            turns[key] += 1
         for marker in item.iter_markers("gpu"):
             item.add_marker(requires_gpus(*marker.args, **marker.kwargs))
             break

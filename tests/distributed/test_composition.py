@@ -142,6 +142,7 @@ def pipelined(schedule_name, per_rank, apply):
     ("schedule", "per_rank"),
     [("ScheduleGPipe", 1), ("Schedule1F1B", 1), ("ScheduleInterleaved1F1B", 2), ("ScheduleInterleavedZeroBubble", 2)],
 )
+@pytest.mark.takes_turns
 def test_pipeline_stages_get_reference_gradients(ranks, transport, schedule, per_rank, apply):
     ranks(4, pipelined, schedule, per_rank, apply)
 

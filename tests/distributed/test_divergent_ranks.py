@@ -74,6 +74,7 @@ def test_ranks_on_different_paths_get_reference_gradients(ranks, transport, name
     ],
     ids=["hybrid", "unsynced", "replicate", "regather"],
 )
+@pytest.mark.takes_turns
 def test_paths_may_differ_under_any_strategy(ranks, transport, arguments):
     ranks(4, all_routes, **arguments)
 
@@ -227,6 +228,7 @@ def mismatch(case):
         ("replicas", ["stem.weight differs between rank 0 and rank 1"]),
     ],
 )
+@pytest.mark.takes_turns
 def test_mismatch_raises_on_every_rank_and_says_where_each_is(ranks, transport, case, words):
     for message in ranks(2, mismatch, case):
         assert all(word in message for word in words), message

@@ -50,6 +50,7 @@ def caught_everywhere(where, culprits, first_step):
 
 @pytest.mark.parametrize("first_step", [False, True])
 @pytest.mark.parametrize("where", ["forward", "backward"])
+@pytest.mark.takes_turns
 def test_model_is_usable_after_an_exception_that_all_ranks_catch(ranks, transport, where, first_step):
     assert ranks(2, caught_everywhere, where, (0, 1), first_step) == ["out of memory"] * 2
     innocent, guilty = ranks(2, caught_everywhere, where, (1,), first_step)

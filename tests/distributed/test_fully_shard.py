@@ -49,6 +49,7 @@ def test_gradients_equal_the_unsharded_ones(ranks, transport, world_size):
     ids=str,
 )
 @pytest.mark.parametrize("unsynced", [False, True])
+@pytest.mark.takes_turns
 def test_options_leave_accumulated_gradients_alone(ranks, transport, options, unsynced):
     ranks(4, check, options=options, microbatches=2, unsynced=unsynced)
 
@@ -158,6 +159,7 @@ def mixed_precision(policy, microbatches, apply):
     ],
     ids=["bf16-fp32", "bf16", "fp16-fp32", "fp16"],
 )
+@pytest.mark.takes_turns
 def test_mixed_precision_accumulates_in_the_reduce_dtype(ranks, transport, policy, apply):
     if policy.output_dtype is not None:
         ranks(3, output_dtype_at_the_root, policy, apply)

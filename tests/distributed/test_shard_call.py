@@ -41,7 +41,11 @@ def _strategy(options, placements, shard_ranks, keeps_weights):
 def test_each_strategy_starts_from_rank_0_and_holds_and_moves_its_share(
     ranks, size, options, placements, shard_ranks, keeps_weights, gathers
 ):
-    block = ranks(size, _strategy, options | {"transport": "collective"}, placements, shard_ranks, keeps_weights)[0]
+    arguments = (options | {"transport": "collective"}, placements, shard_ranks, keeps_weights)
+    # On reused ranks, a model that an earlier test left in a cache would conflict with another schedule.
+    block, *_ = (
+        sw.testing.run(_strategy, size, args=arguments) if "schedule" in options else ranks(size, _strategy, *arguments)
+    )
     assert block.transport == "collective"
     assert block.reduces == 2 and block.reduce_bytes > 0
     assert (block.gather_bytes > 0) == (gathers is not None)

@@ -85,6 +85,7 @@ def partial_accumulation(apply, hybrid):
 
 
 @pytest.mark.parametrize(("apply", "hybrid"), [(sw.fully_shard, False), (sw.fully_shard, True), (sw.replicate, False)])
+@pytest.mark.takes_turns
 def test_sync_can_be_off_for_any_part_of_the_tree(ranks, transport, apply, hybrid):
     ranks(4 if hybrid else 2, partial_accumulation, apply, hybrid)
 
@@ -144,6 +145,7 @@ def divided(apply, hybrid):
     ("size", "apply", "hybrid"),
     [(1, sw.fully_shard, False), (2, sw.fully_shard, True), (4, sw.fully_shard, True), (3, sw.replicate, False)],
 )
+@pytest.mark.takes_turns
 def test_divide_factor_divides_exactly_once(ranks, transport, size, apply, hybrid):
     ranks(size, divided, apply, hybrid)
 
@@ -311,6 +313,7 @@ def recomputing(form, apply):
 @pytest.mark.parametrize(
     "form", ["plain", "reentrant", "span", "reentrant span", "selective", "wrapper", "composable", "root"]
 )
+@pytest.mark.takes_turns
 def test_activation_checkpointing_costs_no_extra_transfer(ranks, transport, form, apply):
     ranks(2, recomputing, form, apply)
 

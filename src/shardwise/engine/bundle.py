@@ -95,7 +95,6 @@ class Bundle:
         self.deferred = 0
         self.on_gradient = _weakly(self._on_gradient)
         self._versions: list[int] = []
-        crew.members.add(self)
         self._own(slots)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Bundle":

@@ -29,7 +29,6 @@ class Crew:
         # Holds the opening meeting of a pass that began by needing nothing from other ranks.
         self.open_late: Callable[[], None] | None = None
         self.is_backward = False
-        self.members: weakref.WeakSet[Bundle] = weakref.WeakSet()
         self.recent_forwards: set[int] = set()
         self._numbered: weakref.WeakValueDictionary[int, Bundle] = weakref.WeakValueDictionary()
         self._numbers = itertools.count(1)

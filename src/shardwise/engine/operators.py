@@ -100,10 +100,14 @@ def _local_arguments(args: Any) -> list[Any] | None:
             if unwrapped and not _are_alike(own, specs):
                 return None
             specs, items = specs or own, [each._local_tensor for each in items]
-        elif not unwrapped or any(issubclass(kind, DTensor) for kind in kinds) or (any(issubclass(kind, Tensor) for kind in kinds) and any(map(Tensor.dim, items))):
+        elif not unwrapped or (any(issubclass(kind, Tensor) for kind in kinds) and not _are_scalars(items)):
             return None
         unwrapped.append(items if type(argument) is list else items[0])
     return unwrapped
+
+
+def _are_scalars(tensors: list[Tensor]) -> bool:
+    return not any(isinstance(each, DTensor) or each.dim() for each in tensors)
 
 
 def _are_alike(first: list[Any], second: list[Any]) -> bool:

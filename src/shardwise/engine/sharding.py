@@ -15,7 +15,7 @@ from shardwise.engine.crew import Crew
 from shardwise.engine.meshes import DataMesh
 from shardwise.engine.settings import Options, Settings
 from shardwise.engine.slot import Site, Slot
-from shardwise.engine.unit import Unit, walk
+from shardwise.engine.unit import Unit, all_units, walk
 
 # For a parameter and its name: the dimension to shard along (None to replicate), and the mesh.
 Placer = Callable[[str, nn.Parameter], tuple[int | None, DataMesh]]
@@ -74,7 +74,8 @@ def _crew_for(mesh: DataMesh, schedule: str) -> Crew:
     crew = Crew.of(coordinator_of(rank for row in mesh.grid for rank in row))
 
     def conflicts() -> bool:
-        return any(bundle.settings.schedule != schedule for bundle in crew.members)
+        others = (unit for unit in all_units if unit.settings.schedule != schedule and unit.modules)
+        return any(bundle.crew is crew for unit in others for bundle in unit.own)
 
     if conflicts():
         gc.collect()
