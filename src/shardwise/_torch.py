@@ -29,7 +29,7 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec as DTensorSpec
 from torch.distributed.tensor._dtensor_spec import TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard
 from torch.utils import _foreach_utils, _python_dispatch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_leaves as tree_leaves
 
 
@@ -80,7 +80,7 @@ class OperatorWatcher(TorchDispatchMode):
     """
 
     def __init__(self, before: Callable[[str, list[torch.Tensor], list[torch.Tensor]], None]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._before = before
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -203,7 +203,6 @@ def _step_out() -> Iterator[None]:
 
 # Earlier releases dispatch a DTensor in C++ without asking its subclass.
 DTENSOR_SUBCLASSES_DISPATCH = torch.__version__ >= "2.13"
-TorchDispatchMode: Any = _python_dispatch.TorchDispatchMode
 
 
 def make_spec(mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int], dtype: torch.dtype) -> Any:
@@ -285,7 +284,9 @@ def calls_running(module: nn.Module) -> int:
 
 
 def default_store() -> Store:
-    return dist.distributed_c10d._get_default_store()
+    """On a connection of its own."""
+    store: Any = dist.distributed_c10d._get_default_store()
+    return cast(Store, store.clone())
 
 
 def backend_name(group: dist.ProcessGroup, device: torch.device) -> str:
@@ -306,26 +307,24 @@ _RENAMED_COLLECTIVES = hasattr(dist.ProcessGroup, "all_gather_single_coalesced")
 
 def all_gather_many(group: Any, outputs: list[Tensor], inputs: list[Tensor]) -> Work | None:
     options = dist.distributed_c10d.AllgatherOptions()  # type: ignore[attr-defined]
-    work: Work | None
     if len(outputs) == 1:
         work = group._allgather_base(outputs[0], inputs[0], options)
     elif _RENAMED_COLLECTIVES:
         work = group.all_gather_single_coalesced(outputs, inputs, options)
     else:
         work = group.allgather_into_tensor_coalesced(outputs, inputs, options)
-    return work
+    return cast("Work | None", work)
 
 
 def reduce_scatter_many(group: Any, outputs: list[Tensor], inputs: list[Tensor]) -> Work | None:
     options = dist.ReduceScatterOptions()
-    work: Work | None
     if len(outputs) == 1:
         work = group._reduce_scatter_base(outputs[0], inputs[0], options)
     elif _RENAMED_COLLECTIVES:
         work = group.reduce_scatter_single_coalesced(outputs, inputs, options)
     else:
         work = group.reduce_scatter_tensor_coalesced(outputs, inputs, options)
-    return work
+    return cast("Work | None", work)
 
 
 def symmetric_allocator(group: dist.ProcessGroup) -> Callable[[int, torch.device], Tensor]:

@@ -185,6 +185,16 @@ def test_submodule_can_be_called_from_outside_its_unit(ranks, transport):
     ranks(2, check, Net, shard_blocks, direct_calls)
 
 
+def tied_net():
+    model = Net()
+    model.blocks[1].down.weight, model.blocks[1].down.bias = model.blocks[0].down.weight, None
+    return model
+
+
+def test_directly_called_submodule_may_hold_only_a_tied_weight(ranks, transport):
+    ranks(2, check, tied_net, shard_blocks, direct_calls)
+
+
 def fused_loss(model, rank, step):
     hidden = model(batch(rank, step))
     return functional.linear(hidden, model.head.weight.t()).square().mean()

@@ -94,7 +94,7 @@ class Wholes(Flat):
 
     def tensor(self, index: int) -> Tensor:
         """Not a view: it has a version counter of its own, which transfers into the buffer leave alone."""
-        offset = self.flat.storage_offset() + self.layout.tensor_offsets[index]
+        offset = int(self.flat.storage_offset()) + self.layout.tensor_offsets[index]
         return _torch.tensor_over(self._storage, self.flat, offset, self.layout.shapes[index])
 
     def own_shards(self) -> Shards:

@@ -38,7 +38,7 @@ def coordinator_of(ranks: Iterable[int]) -> Coordinator:
 
 def job_store(prefix: str) -> Store:
     """A private corner of the job's store, on a connection of its own."""
-    return PrefixStore(f"shardwise/{prefix}", _torch.default_store().clone())
+    return PrefixStore(f"shardwise/{prefix}", _torch.default_store())
 
 
 def meet(what: str, value: Any = None) -> list[Any]:

@@ -42,8 +42,8 @@ def detach(unit: Unit) -> None:
                     del hooks[key]
             for flag in ("_is_fsdp_managed_module", "_fsdp_use_orig_params"):
                 vars(module).pop(flag, None)
-    for bundle in unit.own:
-        bundle.stage.unguard()
+    for bundle in unit.bundles:
+        bundle.stage.unguard(unit.serial)
     unit.mark(False)
 
 
@@ -107,7 +107,7 @@ class _Guard:
     """Makes a direct call of a submodule a call of its unit. The unit is held weakly, as it owns the guard."""
 
     def __init__(self, unit: Unit | None, bundle: Bundle | None) -> None:
-        self.key = f"{_KEY}-guard-{unit.own.index(bundle)}" if unit and bundle else _KEY
+        self.key = f"{_KEY}-guard-{unit.bundles.index(bundle)}" if unit and bundle else _KEY
         self._unit = weakref.ref(unit) if unit else lambda: None
 
     @_torch.never_compiled

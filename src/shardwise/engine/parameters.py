@@ -181,7 +181,7 @@ class GatheredParameter(nn.Parameter):
         return nn.Parameter(self.detach().clone(), self.requires_grad)
 
 
-class _AskingSubclasses(_torch.TorchDispatchMode):  # type: ignore[misc]
+class _AskingSubclasses(_torch.TorchDispatchMode):
     """A mode comes before DTensor's own dispatch, in any release."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -193,7 +193,7 @@ def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     with _torch.no_torch_function():
         if _torch.DTENSOR_SUBCLASSES_DISPATCH or getattr(func, "__name__", "") in ("__get__", "__set__"):
             return func(*args, **kwargs)
-        with _AskingSubclasses():
+        with _AskingSubclasses():  # type: ignore[no-untyped-call]
             return func(*args, **kwargs)
 
 

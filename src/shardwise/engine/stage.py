@@ -18,23 +18,26 @@ class Stage:
         self.is_shown = False
         self._sites: list[tuple[dict[str, Any], str, Slot]] = []
         self._guards: list[tuple[Any, Any, Any]] = []
+        self._guards_in: dict[int, list[tuple[Any, Any, Any]]] = {}
         self._recurrent: list[weakref.ref[nn.RNNBase]] = []
 
     def cast(self, slots: Sequence[Slot]) -> None:
         self._sites = [(parameters, name, slot) for slot in slots for parameters, name in slot.sites]
 
-    def guard(self, modules: Sequence[nn.Module], key: Any, hook: Any) -> None:
-        self.unguard()
-        self._guards = [(module._forward_pre_hooks, key, hook) for module in modules]
+    def guard(self, unit: int, modules: Sequence[nn.Module], key: Any, hook: Any) -> None:
+        """Replace the guards in one unit. A tied weight has some in each unit that uses it."""
+        self.unguard(unit)
+        self._guards_in[unit] = [(module._forward_pre_hooks, key, hook) for module in modules]
+        self._guards += self._guards_in[unit]
         for module in modules:
             module._forward_pre_hooks_with_kwargs[key] = True
         if not self.is_shown:
             self._post_guards()
 
-    def unguard(self) -> None:
-        for hooks, key, _ in self._guards:
+    def unguard(self, unit: int) -> None:
+        for hooks, key, _ in self._guards_in.pop(unit, ()):
             hooks.pop(key, None)
-        self._guards = []
+        self._guards = [guard for guards in self._guards_in.values() for guard in guards]
 
     def follow(self, modules: Sequence[nn.Module]) -> None:
         """Recurrent layers keep a list of their weights, and on CUDA would move them into a buffer of their own."""

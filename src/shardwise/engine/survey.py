@@ -82,8 +82,9 @@ def _survey(unit: Unit, guard: Any, done: dict[Unit, None]) -> None:
     modules = [module for _, module in own]
     for bundle in unit.own:
         bundle.stage.follow(modules)
+    for bundle in unit.bundles:
         hook = guard(unit, bundle)
-        bundle.stage.guard(_needing(bundle, unit, modules), hook.key, hook)
+        bundle.stage.guard(unit.serial, _needing(bundle, unit, modules), hook.key, hook)
     unit.inner = inner
     unit.by_crew = {}
     for bundle in dict.fromkeys(bundle for each in (unit, *inner) for bundle in each.bundles):
