@@ -270,6 +270,29 @@ def node_number(node: Any) -> int:
     return int(node._sequence_nr())
 
 
+@dataclass(frozen=True)
+class Lookup:
+    """What an embedding's node has saved. It must not hold the node, on which it will hang."""
+
+    indices: Tensor
+    row_count: int
+    padding: int
+
+    @classmethod
+    def of(cls, node: Any) -> "Lookup | None":
+        """None unless the node is a lookup whose gradient is the plain sum for each row."""
+        if node.name() != "EmbeddingBackward0" or node._saved_scale_grad_by_freq:
+            return None
+        indices, rows, padding = node._saved_indices, node._saved_weight_sym_argsize_0, node._saved_padding_idx
+        # For no padding, the node reports -1 as an unsigned number.
+        return cls(indices, rows, padding if padding < rows else -1)
+
+    def rows(self, gradient: Tensor) -> Tensor:
+        """The weight's gradient, as a sparse tensor."""
+        sparse = torch.ops.aten.embedding_backward(gradient, self.indices, self.row_count, self.padding, False, True)
+        return cast(Tensor, sparse.coalesce())
+
+
 def calls_running(module: nn.Module) -> int:
     """How many calls of the module are on this thread's stack."""
     frame: Any = sys._getframe()

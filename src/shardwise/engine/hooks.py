@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from shardwise import _torch
-from shardwise.engine import survey
+from shardwise.engine import embeddings, survey
 from shardwise.engine.backward import Backward, first_gradient
 from shardwise.engine.bundle import Bundle
 from shardwise.engine.crew import Crew
@@ -17,6 +17,7 @@ from shardwise.engine.opening import Joining
 from shardwise.engine.unit import Unit, unit_of, walk
 
 _KEY: Any = "shardwise"
+_LOOKUP_KEY: Any = f"{_KEY}-lookup"
 
 
 def attach(unit: Unit) -> None:
@@ -31,6 +32,8 @@ def attach(unit: Unit) -> None:
             module._state_dict_pre_hooks[_KEY] = module._load_state_dict_pre_hooks[_KEY] = _ToRest(unit)
             # transformers and Dynamo both look for these.
             vars(module).update(_is_fsdp_managed_module=True, _fsdp_use_orig_params=True)
+            if isinstance(module, nn.Embedding):
+                module._forward_hooks[_LOOKUP_KEY] = embeddings.after_lookup
     survey.outdate_surveys()
 
 

@@ -150,7 +150,7 @@ class Slot:
         """Hand over all of this rank's gradient that is not reduced yet."""
         fresh, earlier, self.unreduced = get_grad(self.gathered), self.unreduced, None
         if fresh is None:
-            return earlier
+            return earlier if earlier is None else earlier.to_dense()
         set_grad(self.gathered, None)
         if fresh.requires_grad:
             fresh = fresh.detach()
@@ -158,7 +158,13 @@ class Slot:
             fresh = self.mesh.local_gradient(fresh, self.inner_spec)
         if fresh.layout != torch.strided:
             fresh = fresh.to_dense()
+        if earlier is not None and earlier.is_sparse:
+            fresh, earlier = earlier, fresh
         return fresh if earlier is None else earlier.add_(fresh)
+
+    def add_rows(self, rows: Tensor) -> None:
+        """Add a sparse gradient, which autograd will not see."""
+        self.unreduced = rows if self.unreduced is None else self.unreduced.add_(rows)
 
     def has_unreduced(self) -> bool:
         return self.unreduced is not None or (self.gathered is not None and get_grad(self.gathered) is not None)
