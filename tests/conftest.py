@@ -1,6 +1,7 @@
 """The `ranks` fixture and the markers that every bucket shares."""
 
 import collections
+import os
 import sys
 
 import pytest
@@ -24,6 +25,8 @@ SLOW_IMPORTS = [
 
 
 def pytest_configure(config):
+    # diffusers asks for CUDA when it is imported. Asked the usual way, the fork server's children could not use it.
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     config.addinivalue_line("markers", "soak: too long for `make test`; run by `make soak`, or with `-m soak`")
     config.addinivalue_line("markers", "takes_turns: each case runs on one transport, and on the others in `make soak`")
     config.addinivalue_line("markers", "gpu(count=1): skipped unless that many CUDA devices are visible")

@@ -325,28 +325,32 @@ def gloo_group(store: Store, rank: int, size: int) -> dist.ProcessGroup:
     return group
 
 
-_RENAMED_COLLECTIVES = hasattr(dist.ProcessGroup, "all_gather_single_coalesced")
+def group_among(members: list[int], backend: str, limit: datetime.timedelta) -> dist.ProcessGroup:
+    """Only the members call it."""
+    world: Any = dist.group.WORLD
+    # While the default group is bound to a device, NCCL splits its communicator, which takes every rank of the job.
+    bound, world.bound_device_id = world.bound_device_id, None
+    try:
+        return cast(dist.ProcessGroup, dist.new_group(members, limit, backend, use_local_synchronization=True))
+    finally:
+        world.bound_device_id = bound
 
 
 def all_gather_many(group: Any, outputs: list[Tensor], inputs: list[Tensor]) -> Work | None:
     options = dist.distributed_c10d.AllgatherOptions()  # type: ignore[attr-defined]
-    if len(outputs) == 1:
-        work = group._allgather_base(outputs[0], inputs[0], options)
-    elif _RENAMED_COLLECTIVES:
-        work = group.all_gather_single_coalesced(outputs, inputs, options)
-    else:
-        work = group.allgather_into_tensor_coalesced(outputs, inputs, options)
-    return cast("Work | None", work)
+    coalesced = getattr(group, "all_gather_single_coalesced", None) or group.allgather_into_tensor_coalesced
+    return _start(group._allgather_base, coalesced, outputs, inputs, options)
 
 
 def reduce_scatter_many(group: Any, outputs: list[Tensor], inputs: list[Tensor]) -> Work | None:
-    options = dist.ReduceScatterOptions()
-    if len(outputs) == 1:
-        work = group._reduce_scatter_base(outputs[0], inputs[0], options)
-    elif _RENAMED_COLLECTIVES:
-        work = group.reduce_scatter_single_coalesced(outputs, inputs, options)
-    else:
-        work = group.reduce_scatter_tensor_coalesced(outputs, inputs, options)
+    coalesced = getattr(group, "reduce_scatter_single_coalesced", None) or group.reduce_scatter_tensor_coalesced
+    return _start(group._reduce_scatter_base, coalesced, outputs, inputs, dist.ReduceScatterOptions())
+
+
+def _start(single: Any, coalesced: Any, outputs: list[Tensor], inputs: list[Tensor], options: Any) -> Work | None:
+    # NCCL then runs on the current stream, which is the lane's, and not on one of its own with ordinary priority.
+    options.asyncOp = False
+    work = single(outputs[0], inputs[0], options) if len(outputs) == 1 else coalesced(outputs, inputs, options)
     return cast("Work | None", work)
 
 

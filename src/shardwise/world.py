@@ -57,7 +57,16 @@ def job_device() -> torch.device:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator is None or dist.get_backend() in ("gloo", "cpu:gloo", "fake", "mpi"):
         return torch.device("cpu")
+    module = torch.get_device_module(accelerator)
+    # Asking for the current device would settle every rank on the first one, if the script has chosen none.
+    if hasattr(module, "is_initialized") and not module.is_initialized():
+        bound = getattr(dist.group.WORLD, "bound_device_id", None)
+        module.set_device(_local_index(dist.get_rank(), module.device_count()) if bound is None else bound.index)
     return torch.device(accelerator.type, torch.accelerator.current_device_index())
+
+
+def _local_index(rank: int, device_count: int) -> int:
+    return int(os.environ.get("LOCAL_RANK", rank % max(device_count, 1)))
 
 
 def _start(backend: str | None, init_method: str | None, rank: int | None, world_size: int | None) -> None:
@@ -71,7 +80,7 @@ def _start(backend: str | None, init_method: str | None, rank: int | None, world
     backend = backend or ("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
     device = None
     if "nccl" in backend:
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", rank % max(torch.cuda.device_count(), 1))))
+        device = torch.device("cuda", _local_index(rank, torch.cuda.device_count()))
         torch.cuda.set_device(device)
     dist.init_process_group(
         backend,
@@ -83,7 +92,9 @@ def _start(backend: str | None, init_method: str | None, rank: int | None, world
         # Bound to its device, NCCL runs barriers there instead of guessing.
         device_id=device,
     )
-    atexit.register(_stop)
+    # Destroying an NCCL group waits for the peers. A rank that has failed must exit instead, so that they notice.
+    if device is None:
+        atexit.register(_stop)
 
 
 def _stop() -> None:

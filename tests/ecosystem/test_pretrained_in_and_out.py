@@ -198,3 +198,23 @@ def test_tuned_prompt_exports_as_an_adapter(ranks, tmp_path):
     build("llama").save_pretrained(tmp_path / "base")
     tuned = ranks(2, _tune, tmp_path, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3))[0]
     torch.testing.assert_close(logits(peft.PeftModel.from_pretrained(build("llama"), tmp_path / "adapter")), tuned)
+
+
+def _named_file(folder):
+    model = sw.from_pretrained(folder / "in")
+    assert_identical(weights_and_buffers(model), weights_and_buffers(build("llama")))
+    sw.export(folder / "out", model)
+    with pytest.raises(sw.CheckpointError, match="not in its folder"):
+        sw.from_pretrained(folder / "astray")
+
+
+def test_weights_come_from_the_file_that_the_config_names(ranks, tmp_path):
+    for folder, file in (("in", "tuned.safetensors"), ("astray", "../in/tuned.safetensors")):
+        build("llama").save_pretrained(tmp_path / folder)
+        config = tmp_path / folder / "config.json"
+        config.write_text(json.dumps(json.loads(config.read_text()) | {"transformers_weights": file}))
+    right = (tmp_path / "in/model.safetensors").rename(tmp_path / "in/tuned.safetensors")
+    save_file({name: each + 1 for name, each in load_file(right).items()}, tmp_path / "in/model.safetensors")
+    ranks(2, _named_file, tmp_path)
+    exported = tf.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    torch.testing.assert_close(logits(exported), logits(build("llama")))

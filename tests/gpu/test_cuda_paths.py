@@ -115,6 +115,7 @@ def captured(backend):
         assert_same_gradients(model, reference, rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:This instance was constructed with capturable")
 @pytest.mark.parametrize(("world_size", "backend"), NCCL_JOBS)
 def test_whole_step_replays_from_a_cuda_graph(world_size, backend):
     sw.testing.run(captured, world_size, args=(backend,))
@@ -133,8 +134,14 @@ def losses_and_kernels(transport):
     return [each.item() for each in losses], any("ncclSymk" in event.name for event in profile.events())
 
 
+def has_peer_access():
+    return torch.cuda.can_device_access_peer(0, 1)
+
+
 @pytest.mark.gpu(2)
 def test_symmetric_memory_gives_the_same_losses_with_symmetric_kernels():
+    if not sw.testing.run(has_peer_access, 1)[0]:
+        pytest.skip("NCCL's symmetric kernels need GPUs that can address each other's memory")
     default, symmetric = (
         sw.testing.run(losses_and_kernels, 2, args=(name,))[0] for name in ("collective", "symmetric")
     )

@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 
 import shardwise as sw
+from shardwise import _torch
 
 TRANSPORTS = ["shared", "peer", "collective"]
 
@@ -80,6 +81,9 @@ def twins(build=Net, shard=shard_blocks, **options):
 
 
 def whole(tensor):
+    if isinstance(tensor, DTensor) and tensor.is_cuda:
+        # Gloo's coalesced all-gather, which DTensor uses, takes device pointers for the host's.
+        tensor = _torch.make_dtensor(tensor._local_tensor.cpu(), tensor._spec)
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 

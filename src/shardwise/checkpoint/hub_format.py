@@ -64,6 +64,7 @@ def _plain(value: object) -> object:
 
 def _transformers_files(model: Any) -> dict[str, Any]:
     config = copy.deepcopy(model.config)
+    vars(config).pop("transformers_weights", None)  # It names the file that the model came from.
     config.architectures = [original_class(model).__name__]
     floats = [p for p in model.parameters() if p.is_floating_point() and p.dtype.itemsize > 1]
     if floats:

@@ -92,7 +92,7 @@ def _copy_tree(root: Unit, writeback: bool) -> dict[Slot, nn.Parameter]:
                 bundle.crew.open_now()
             for weights in bundle.weights:
                 wholes, fill = weights.copy_of_wholes()
-                bundle.route.gather_lane.run(fill).wait()
+                bundle.route.gather_lane.run(fill).wait(on_host=bundle.settings.offload)
                 for index, slot in enumerate(weights.slots):
                     copies[slot] = slot.dress(wholes.tensor(index).clone()).requires_grad_(slot.sharded.requires_grad)
     return copies

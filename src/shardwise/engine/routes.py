@@ -1,5 +1,6 @@
 """Choose the transports and lanes of a mesh. The rest of the engine sees only the result."""
 
+import datetime
 import itertools
 import logging
 from collections.abc import Callable, Sequence
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from shardwise import _torch
+from shardwise.coordinator.limits import time_limit
 from shardwise.coordinator.meetings import Coordinator
 from shardwise.coordinator.reports import name_ranks
 from shardwise.engine.meshes import DataMesh, Grid
@@ -78,10 +80,8 @@ def build_route(coordinator: Coordinator, mesh: DataMesh, device: torch.device, 
 
     def narrow(size: int) -> Transport:
         members = _neighbours(_own_group(mesh.grid, coordinator.rank), coordinator.rank, size)
-        backend = dist.get_backend(group)
-        return CollectiveTransport(
-            dist.new_group(members, backend=backend, use_local_synchronization=True), device, wait
-        )
+        limit = datetime.timedelta(seconds=time_limit())
+        return CollectiveTransport(_torch.group_among(members, dist.get_backend(group), limit), device, wait)
 
     lanes: list[Lane] = [InlineLane() if streams is None else StreamLane(streams) for _ in range(2)]
     name = "symmetric" if wiring.transport == "symmetric" else "collective"

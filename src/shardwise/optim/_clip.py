@@ -41,8 +41,9 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float = 2.0) -
     norm = _total_norm(gradients, norm_type)
     if max_norm != math.inf:
         factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
-        for (device, _), alike in _by_device_and_dtype(every_gradient).items():
-            foreach_scale_(alike, factor.to(device))
+        for (device, dtype), alike in _by_device_and_dtype(every_gradient).items():
+            # CUDA scales all in one kernel only if the dtypes agree. Half precision would round the factor too much.
+            foreach_scale_(alike, factor.to(device, dtype if dtype == torch.float32 else factor.dtype))
     wide = any(gradient.dtype in (torch.float64, torch.complex128) for gradient in every_gradient)
     return norm if wide else norm.float()
 

@@ -8,6 +8,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from shardwise.transport import streams
+
 ALIGNMENT = 256
 _OWN_MAPPING_BYTES = 2**20
 _HAS_HUGE_PAGES = os.path.exists("/sys/kernel/mm/transparent_hugepage")
@@ -38,6 +40,18 @@ def carve(block: Tensor, offset: int, count: int, dtype: torch.dtype) -> Tensor:
     return block[offset : offset + count * dtype.itemsize].view(dtype)
 
 
+class _Captured:
+    """Blocks that a CUDA graph uses. It knows only their addresses, so they must stay when larger ones replace them."""
+
+    def __init__(self) -> None:
+        self._blocks: dict[int, Tensor] = {}
+
+    def note(self, block: Tensor, device: torch.device) -> Tensor:
+        if streams.is_capturing(device):
+            self._blocks[id(block)] = block
+        return block
+
+
 class Scratch:
     """One block that grows to the largest request. Its contents last until the next request."""
 
@@ -47,6 +61,7 @@ class Scratch:
         self._device = device
         self._allocator = allocator
         self._block: Tensor | None = None
+        self._captured = _Captured()
 
     def take(self, *requests: tuple[int, torch.dtype]) -> list[Tensor]:
         """One flat tensor for each (element count, dtype)."""
@@ -54,6 +69,7 @@ class Scratch:
         if self._block is None or self._block.numel() < sum(sizes):
             self._block = None
             self._block = self._allocator(sum(sizes), self._device)
+        self._captured.note(self._block, self._device)
         taken, offset = [], 0
         for (count, dtype), size in zip(requests, sizes, strict=True):
             taken.append(carve(self._block, offset, count, dtype))
@@ -61,7 +77,7 @@ class Scratch:
         return taken
 
     def clear(self) -> None:
-        self._block = None
+        self._block, self._captured = None, _Captured()
 
 
 class Pool:
@@ -70,8 +86,12 @@ class Pool:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._free: list[Tensor] = []
+        self._captured = _Captured()
 
     def take(self, nbytes: int) -> Tensor:
+        return self._captured.note(self._find(nbytes), self._device)
+
+    def _find(self, nbytes: int) -> Tensor:
         for index, block in enumerate(self._free):
             if block.numel() >= nbytes:
                 return self._free.pop(index)

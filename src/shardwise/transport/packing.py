@@ -54,6 +54,10 @@ class Span:
         return source.view(-1)[first : first + self.length]
 
     def stage(self, sources: Sequence[Tensor | None], rows: Tensor) -> None:
+        source = sources[self.index]
+        if source is not None and source.numel() == rows.numel() and self.length == self.piece:
+            rows.copy_(source.view(rows.shape))
+            return
         for rank in range(rows.shape[0]):
             self.stage_row(sources, rank, rows[rank])
 

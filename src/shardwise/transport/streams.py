@@ -38,3 +38,8 @@ class Streams:
 def streams_of(device: torch.device) -> Streams | None:
     """None for a device whose operations are complete when they return."""
     return None if device.type in ("cpu", "meta") else Streams(device)
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether work on the current stream is being recorded into a graph."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()

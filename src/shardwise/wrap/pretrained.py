@@ -85,7 +85,7 @@ def _build_on_meta(name: str, model_class: Any, kwargs: dict[str, Any]) -> tuple
     trusted = {"trust_remote_code": kwargs.pop("trust_remote_code", False)}
     built_with = {key: kwargs.pop(key) for key in ("attn_implementation", "experts_implementation") if key in kwargs}
     config, unused = _read_config(name, model_class.config_class if is_concrete else None, hub, trusted, kwargs)
-    stored = stored_tensors(name, variant, hub)
+    stored = stored_tensors(name, config, variant, hub)
     if dtype in (None, "auto"):
         dtype = config.dtype or next((a.dtype for a in stored.values() if a.dtype.is_floating_point), torch.float32)
     dtype = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype

@@ -1,6 +1,7 @@
 """Find a pretrained model's safetensors files, and the tensors in them."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,8 @@ _DTYPES = {
 }
 
 
-def stored_tensors(name: str, variant: str | None, hub_options: dict[str, Any]) -> dict[str, StoredArray]:
-    """Every tensor of the model in a folder or on the Hub, from its single file or through its index."""
+def stored_tensors(name: str, config: Any, variant: str | None, hub_options: dict[str, Any]) -> dict[str, StoredArray]:
+    """Every tensor of the model in a folder or on the Hub, from the files that transformers would read."""
     from transformers.utils.hub import cached_file
 
     def find(file: str) -> Path | None:
@@ -27,14 +28,28 @@ def stored_tensors(name: str, variant: str | None, hub_options: dict[str, Any]) 
         return Path(found) if found else None
 
     infix = f".{variant}" if variant else ""
-    if single := find(f"model{infix}.safetensors"):
-        return _tensors_in(single)
-    index = find(f"model.safetensors.index{infix}.json")
-    if index is None:
+    files = [f"model{infix}.safetensors", f"model.safetensors.index{infix}.json"]
+    if (chosen := getattr(config, "transformers_weights", None)) is not None:
+        if not isinstance(chosen, str) or _lies_outside(chosen):
+            raise CheckpointError(f"The config of {name} puts its weights in {chosen!r}, which is not in its folder.")
+        files = [chosen]
+    main = next(((file, path) for file in files if (path := find(file))), None)
+    if main is None:
         raise CheckpointError(
-            f"{name} has no model{infix}.safetensors and no index of such files. If its weights are in another "
+            f"{name} has no {files[0]} and no index of such files. If its weights are in another "
             "format, load it with transformers on rank 0, build it on the meta device elsewhere, and call shard()."
         )
+    tensors = _indexed_tensors(name, main[1], find) if main[0].endswith(".json") else _tensors_in(main[1])
+    for extra in filter(None, map(find, getattr(type(config), "extra_files", ()))):
+        tensors |= _tensors_in(extra)
+    return tensors
+
+
+def _lies_outside(file: str) -> bool:
+    return Path(file).is_absolute() or ".." in Path(file).parts
+
+
+def _indexed_tensors(name: str, index: Path, find: Callable[[str], Path | None]) -> dict[str, StoredArray]:
     tensors: dict[str, StoredArray] = {}
     for file, keys in _files_of(index).items():
         path = find(file)
@@ -51,7 +66,7 @@ def _files_of(index: Path) -> dict[str, set[str]]:
     files: dict[str, set[str]] = {}
     try:
         for key, file in json.loads(index.read_bytes())["weight_map"].items():
-            if Path(file).is_absolute() or ".." in Path(file).parts:
+            if _lies_outside(file):
                 raise ValueError(f"{file!r} lies outside the model's folder")
             files.setdefault(file, set()).add(key)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
