@@ -37,8 +37,12 @@ def foreach_norm(tensors: list[torch.Tensor], order: float, dtype: torch.dtype) 
     return list(torch._foreach_norm(tensors, order, dtype=dtype))
 
 
-def foreach_scale_(tensors: list[torch.Tensor], factor: torch.Tensor) -> None:
+def foreach_scale_(tensors: list[torch.Tensor], factor: torch.Tensor | float) -> None:
     torch._foreach_mul_(tensors, factor)
+
+
+def foreach_add_(tensors: list[torch.Tensor], terms: Sequence[torch.Tensor], factor: float) -> None:
+    torch._foreach_add_(tensors, list(terms), alpha=factor)
 
 
 def foreach_lerp_(tensors: list[torch.Tensor], ends: list[torch.Tensor], weight: float) -> None:
@@ -131,15 +135,12 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
 
 
 def chunk_cat(sources: list[Tensor], rows: Tensor) -> None:
-    """Put every source's r-th chunk, padded with zeros, into row r."""
-    if rows.is_contiguous():
-        torch._chunk_cat(sources, 0, rows.shape[0], out=rows)
-    else:
-        rows.copy_(torch._chunk_cat(sources, 0, rows.shape[0]))
+    """Put every source's r-th chunk, padded with zeros, into row r. `rows` is contiguous."""
+    torch._chunk_cat(sources, 0, rows.shape[0], out=rows)
 
 
-def split_columns(rows: Tensor, targets: list[Tensor]) -> None:
-    torch.split_with_sizes_copy(rows, [target.shape[1] for target in targets], dim=1, out=targets)
+def split_columns(rows: Tensor, widths: list[int], targets: list[Tensor]) -> None:
+    torch.split_with_sizes_copy(rows, widths, dim=1, out=targets)
 
 
 def _references_from_cpp() -> int:

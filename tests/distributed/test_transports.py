@@ -56,12 +56,14 @@ def moves_what_it_should(name):
                 if term is not None:
                     total[: term.numel()] += term.view(-1)
 
-        outs = [torch.ones(sum(pieces), dtype=dtype) for _ in range(2)]
+        # Whether a reduce adds to its output is each rank's own affair, also where several travel together.
+        adds = [[False, False], [True, True], [False, True]][(case + rank) % 3]
+        outs = [(torch.ones(sum(pieces), dtype=dtype), add) for add in adds]
         packing = Packing.of(pieces, size)
-        transport.reduce([Reduction(terms[rank], packing, out, dtype, 0.5, bool(add)) for add, out in enumerate(outs)])
+        transport.reduce([Reduction(terms[rank], packing, out, dtype, 0.5, add) for out, add in outs])
         transport.flush()
         mine = torch.cat([Tile.of(total, size, rank).mine for total in totals]) / 2
-        assert torch.equal(outs[0], mine) and torch.equal(outs[1], mine + 1)
+        assert all(torch.equal(out, mine + add) for out, add in outs)
 
         tiles = [Tile.of(torch.full_like(total, torch.nan), size, rank) for total in totals]
         for tile, total in zip(tiles, totals, strict=True):

@@ -17,15 +17,32 @@ from shardwise.transport.base import Reduction, Tile, Transport, add_up
 Hook = Callable[[Tensor], None]
 
 
-def gather(targets: Sequence[tuple[GatheredWeights, Wholes]], *, again: bool) -> None:
+def gather(route: Route, targets: Sequence[tuple[GatheredWeights, Wholes]], *, again: bool) -> None:
     tiles: dict[Transport, list[Tile]] = {}
+    small: dict[torch.dtype, list[tuple[GatheredWeights, Wholes]]] = {}
     for weights, target in targets:
-        transport, own = weights.before_gather(target, again=again)
-        tiles.setdefault(transport, []).extend(own)
+        if weights.goes_packed(again=again):
+            small.setdefault(weights.compute_dtype, []).append((weights, target))
+        else:
+            transport, own = weights.before_gather(target, again=again)
+            tiles.setdefault(transport, []).extend(own)
     for transport, batch in tiles.items():
         transport.gather(batch)
+    for dtype, kin in small.items():
+        _gather_packed(route, kin, dtype)
     for weights, target in targets:
         weights.after_gather(target, again=again)
+
+
+def _gather_packed(route: Route, targets: Sequence[tuple[GatheredWeights, Wholes]], dtype: torch.dtype) -> None:
+    """Shards at rest lie back to back, as in a pack. So they get there by one copy for each unit, not each tensor."""
+    transport, lengths = route.shard, [weights.rest.flat.shape[0] for weights, _ in targets]
+    (flat,) = route.gather_scratch.take((transport.size * sum(lengths), dtype))
+    pack = Tile.of(flat, transport.size, transport.rank)
+    _torch.copy_all(pack.mine.split_with_sizes(lengths), [weights.rest.flat for weights, _ in targets])
+    transport.gather([pack])
+    widths = [piece for weights, _ in targets for piece in weights.layout.pieces]
+    _torch.split_columns(pack.rows, widths, [tile.rows for _, target in targets for tile in target.tiles])
 
 
 def reduce(route: Route, deliveries: Sequence[tuple[Delivery, Hook | None]], *, offload: bool) -> None:

@@ -38,7 +38,8 @@ class Route:
     replica: Transport
     gather_lane: Lane
     reduce_lane: Lane
-    # Only the reduce lane uses it.
+    # One for each lane.
+    gather_scratch: Scratch
     scratch: Scratch
     # A transport among the given number of neighbours in the shard group.
     narrow: Callable[[int], Transport]
@@ -58,8 +59,9 @@ class Route:
         return self._narrowed[size]
 
     def trim(self) -> None:
-        for scratch in (self.scratch, self.shard.scratch, self.shard.gather_scratch, self.replica.scratch):
-            scratch.clear()
+        for owner in (self, self.shard, self.replica):
+            owner.gather_scratch.clear()
+            owner.scratch.clear()
 
 
 def build_route(coordinator: Coordinator, mesh: DataMesh, device: torch.device, wiring: Wiring) -> Route:
@@ -85,7 +87,7 @@ def build_route(coordinator: Coordinator, mesh: DataMesh, device: torch.device, 
 
     lanes: list[Lane] = [InlineLane() if streams is None else StreamLane(streams) for _ in range(2)]
     name = "symmetric" if wiring.transport == "symmetric" else "collective"
-    return Route(name, shard, replica, lanes[0], lanes[1], Scratch(device), narrow)
+    return Route(name, shard, replica, lanes[0], lanes[1], Scratch(device), Scratch(device), narrow)
 
 
 def _groups(mesh: DataMesh) -> tuple[dist.ProcessGroup | None, dist.ProcessGroup | None]:
@@ -121,7 +123,7 @@ def _host_route(coordinator: Coordinator, mesh: DataMesh, device: torch.device, 
         return _connect(coordinator, _choose(coordinator, groups, wanted), neighbours, device)
 
     share = shard.allocate if isinstance(shard, SharedTransport) else None
-    return Route(" and ".join(used), shard, replica, lane, lane, Scratch(device), narrow, share)
+    return Route(" and ".join(used), shard, replica, lane, lane, Scratch(device), Scratch(device), narrow, share)
 
 
 def _choose(coordinator: Coordinator, groups: Grid, wanted: str) -> str:

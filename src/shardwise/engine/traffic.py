@@ -47,7 +47,7 @@ class Traffic:
             for weights in bundle.moving:
                 size = weights.narrow.size if again else weights.transport.size
                 bundle.tally.gather_bytes += weights.nbytes - weights.nbytes // size
-        handle = self._run(route.gather_lane, "gather", bundles, lambda: jobs.gather(targets, again=again))
+        handle = self._run(route.gather_lane, "gather", bundles, lambda: jobs.gather(route, targets, again=again))
         for bundle in fresh:
             bundle.advance(Phase.ARRIVING)
             bundle.arrival = handle

@@ -17,11 +17,13 @@ from torch.distributed.tensor import DTensor
 from shardwise import _torch
 from shardwise.buffer.flat import Shards, Wholes, zeros
 from shardwise.buffer.layout import Layout
+from shardwise.coordinator.plan import MERGE_BYTES
 from shardwise.engine.routes import Route
 from shardwise.engine.settings import Settings
 from shardwise.engine.slot import Slot
 from shardwise.transport.base import Tile, Transport
 from shardwise.transport.memory import ALIGNMENT, Pool, allocate
+from shardwise.transport.packing import SMALL_PIECE_BYTES
 from shardwise.transport.segment import forget_writes
 from shardwise.transport.solo import SoloTransport
 
@@ -130,6 +132,8 @@ class GatheredWeights(Weights):
         size = settings.regather_size if transport.size > 1 else None
         self.narrow = route.among(size) if size else transport
         self._length = -(-max(self.layout.full_length, 1) // self.narrow.size) * self.narrow.size
+        largest = max(self.layout.pieces) * self.compute_dtype.itemsize
+        self._is_small = transport.size > 1 and 0 < largest <= SMALL_PIECE_BYTES and self.nbytes <= MERGE_BYTES
         self.full = self.new_wholes()
         # For autograd's views. Those of `full.flat` would look edited after every gather.
         self.readable = _torch.tensor_over(self.full.flat.untyped_storage(), self.full.flat, 0, [self._length])
@@ -163,6 +167,9 @@ class GatheredWeights(Weights):
     def reallocate(self) -> Wholes:
         self.full.reallocate(self._pool)
         return self.full
+
+    def goes_packed(self, *, again: bool) -> bool:
+        return self._is_small and not (again and self._kept is not None)
 
     def before_gather(self, target: Wholes, *, again: bool) -> tuple[Transport, Sequence[Tile]]:
         """Put this rank's part into `target`, and say what to gather. `again` is for backward."""

@@ -95,7 +95,15 @@ def packed(tiles: Sequence[Tile], rank: int, take: Callable[..., list[Tensor]]) 
         torch.cat([tile.mine for tile in kin], out=pack.mine)
     yield packs
     for pack, kin in zip(packs, kinds.values(), strict=True):
-        _torch.split_columns(pack.rows, [tile.rows for tile in kin])
+        _torch.split_columns(pack.rows, [tile.rows.shape[1] for tile in kin], [tile.rows for tile in kin])
+
+
+def by_size(tiles: Sequence[Tile], nbytes: int) -> tuple[list[Tile], list[Tile]]:
+    """The tiles that go as they are, and those below `nbytes` that are worth packing."""
+    small = [tile for tile in tiles if tile.rows.nbytes < nbytes]
+    if len(small) < 2:
+        return [tile for tile in tiles if tile.rows.nbytes], []
+    return [tile for tile in tiles if tile.rows.nbytes >= nbytes], small
 
 
 def add_up(out: Tensor, terms: Sequence[Tensor], scale: float, accumulate: bool) -> None:

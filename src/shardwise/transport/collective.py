@@ -7,8 +7,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardwise import _torch
-from shardwise.transport.base import Reduction, Tile, Transport, add_up, packed
-from shardwise.transport.packing import Part, Span
+from shardwise.transport.base import Reduction, Tile, Transport, by_size, packed
+from shardwise.transport.parcels import UNLIMITED, Parcel, parcels
 
 # A tensor this large gets a collective of its own, which saves a copy. Smaller ones share one.
 DIRECT_BYTES = 2**20
@@ -34,8 +34,7 @@ class CollectiveTransport(Transport):
         self._is_gloo = _torch.backend_name(group, device) == "gloo"
 
     def gather(self, tiles: Sequence[Tile]) -> None:
-        large = [tile for tile in tiles if tile.whole.nbytes >= DIRECT_BYTES]
-        small = [tile for tile in tiles if tile.whole.nbytes < DIRECT_BYTES]
+        large, small = by_size(tiles, DIRECT_BYTES)
         with packed(small, self.rank, self.gather_scratch.take) as packs:
             calls: dict[torch.dtype | int, list[Tile]] = {}
             for tile in large + packs:
@@ -49,44 +48,44 @@ class CollectiveTransport(Transport):
                 self._wait(_torch.all_gather_many(self._group, outputs, inputs))
 
     def reduce(self, reductions: Sequence[Reduction]) -> None:
-        for reduction in reductions:
-            if reduction.packing.length:
-                self._reduce_one(reduction)
+        for dtype in dict.fromkeys(reduction.dtype for reduction in reductions):
+            if alike := [each for each in reductions if each.dtype == dtype and each.packing.length]:
+                self._reduce_alike(alike, dtype)
 
-    def _reduce_one(self, reduction: Reduction) -> None:
-        dtype, packing = reduction.dtype, reduction.packing
-        parts = packing.parts(DIRECT_BYTES // self.size // dtype.itemsize, packing.length)
-        # Half precision can overflow in the sum, so it is scaled before; everything else after, on less data.
-        scale_first = dtype == torch.float16
-        direct = [None if scale_first else self._whole_source(reduction, part) for part in parts]
-        in_place = reduction.out.dtype == dtype and not reduction.accumulate
+    def _reduce_alike(self, reductions: Sequence[Reduction], dtype: torch.dtype) -> None:
+        every = parcels(reductions, DIRECT_BYTES // self.size, UNLIMITED)
+        wholes = [None if scales_first(dtype) else parcel.whole() for parcel in every]
+        places = [parcel.place() for parcel in every]
         requests = [
-            (self.size * part.length * (whole is None), dtype) for part, whole in zip(parts, direct, strict=True)
+            (self.size * each.length, dtype) for each, whole in zip(every, wholes, strict=True) if whole is None
         ]
-        *staging, spare = self.scratch.take(*requests, (0 if in_place else packing.length, dtype))
-        total = reduction.out[: packing.length] if in_place else spare
-        inputs = []
-        for part, whole, flat in zip(parts, direct, staging, strict=True):
-            if whole is None:
-                part.stage(reduction.sources, flat.view(self.size, part.length))
-                if scale_first:
-                    flat.mul_(reduction.scale)
-            inputs.append(as_real(flat if whole is None else whole))
-        outputs = [as_real(total[part.start : part.start + part.length]) for part in parts]
-        self.network_bytes += (self.size - 1) * total.nbytes
-        self._wait(_torch.reduce_scatter_many(self._group, outputs, inputs))
-        out = total if in_place else reduction.out[: packing.length]
-        add_up(out, [total], 1.0 if scale_first else reduction.scale, reduction.accumulate)
+        requests += [(each.length, dtype) for each, place in zip(every, places, strict=True) if place is None]
+        spare = iter(self.scratch.take(*requests))
+        inputs = [
+            self._staged(parcel, next(spare)) if whole is None else whole
+            for parcel, whole in zip(every, wholes, strict=True)
+        ]
+        totals = [next(spare) if place is None else place for place in places]
+        self._wait(_torch.reduce_scatter_many(self._group, list(map(as_real, totals)), list(map(as_real, inputs))))
+        for parcel, total in zip(every, totals, strict=True):
+            self._land(parcel, total)
 
-    def _whole_source(self, reduction: Reduction, part: Part) -> Tensor | None:
-        source = reduction.sources[part.index] if isinstance(part, Span) else None
-        if source is None or source.dtype != reduction.dtype or source.numel() != self.size * part.length:
-            return None
-        return source.view(-1)
+    def _staged(self, parcel: Parcel, flat: Tensor) -> Tensor:
+        parcel.stage(flat.view(self.size, parcel.length))
+        return flat.mul_(parcel.scale) if scales_first(parcel.dtype) else flat
+
+    def _land(self, parcel: Parcel, total: Tensor) -> None:
+        self.network_bytes += (self.size - 1) * total.nbytes
+        parcel.landing().add_up([total], 1.0 if scales_first(parcel.dtype) else parcel.scale)
 
     def all_reduce(self, flat: Tensor) -> None:
         self.network_bytes += 2 * (self.size - 1) * flat.nbytes // self.size
         self._wait(self._group.allreduce([as_real(flat)]))
+
+
+def scales_first(dtype: torch.dtype) -> bool:
+    """Half precision can overflow in the sum. Everything else is scaled afterwards, on less data."""
+    return dtype == torch.float16
 
 
 def as_real(flat: Tensor) -> Tensor:

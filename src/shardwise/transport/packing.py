@@ -26,13 +26,7 @@ class Packed:
     length: int
 
     def stage(self, sources: Sequence[Tensor | None], rows: Tensor) -> None:
-        chosen = [sources[index] for index in self.indices]
-        present = [source for source in chosen if source is not None]
-        if len(present) == len(chosen) and len({source.dtype for source in present}) == 1:
-            _torch.chunk_cat(present, rows)
-            return
-        for source, columns in zip(chosen, rows.split_with_sizes(self.pieces, dim=1), strict=True):
-            Span(0, columns.shape[1], 0, 0, columns.shape[1]).stage([source], columns)
+        stage_pieces([sources[index] for index in self.indices], self.pieces, rows)
 
 
 @dataclass(frozen=True)
@@ -74,6 +68,16 @@ class Span:
 
 
 Part = Packed | Span
+
+
+def stage_pieces(sources: Sequence[Tensor | None], pieces: Sequence[int], rows: Tensor) -> None:
+    """Put each rank's piece of every source into that rank's row, back to back."""
+    present = [source for source in sources if source is not None]
+    if len(present) == len(sources) and len({source.dtype for source in present}) == 1:
+        _torch.chunk_cat(present, rows)
+        return
+    for source, piece, columns in zip(sources, pieces, rows.split_with_sizes(pieces, dim=1), strict=True):
+        Span(0, piece, 0, 0, piece).stage([source], columns)
 
 
 class Packing:

@@ -6,19 +6,22 @@ this one. The reading half of a reduce's last round is put off until the next ca
 usually arrived, and nobody waits.
 """
 
+import functools
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
-from shardwise.transport.base import Reduction, Tile, Transport, add_up
+from shardwise.transport.base import Reduction, Tile, Transport
 from shardwise.transport.board import Board
 from shardwise.transport.memory import ALIGNMENT, aligned, carve
-from shardwise.transport.packing import SMALL_PIECE_BYTES, Packed, Part, rounds
+from shardwise.transport.packing import SMALL_PIECE_BYTES, rounds
+from shardwise.transport.parcels import Landing, Parcel, parcels
 
 # Larger areas leave the cache before they are read; smaller ones make ranks wait for each other more often.
 STAGING_BYTES = 4 * 2**20
-# A part is summed in several sweeps, so it should fit the cache.
-PART_BYTES = 2**20
+# A parcel is summed in several sweeps, so it should fit the cache.
+PARCEL_BYTES = 2**20
 
 
 class SharedTransport(Transport):
@@ -26,12 +29,14 @@ class SharedTransport(Transport):
         super().__init__(board.rank, board.size)
         self._board = board
         self._capacity = staging_bytes
-        self._part_bytes = min(PART_BYTES, max(staging_bytes // self.size // ALIGNMENT, 1) * ALIGNMENT)
+        self._parcel_bytes = min(PARCEL_BYTES, max(staging_bytes // self.size // ALIGNMENT, 1) * ALIGNMENT)
         memory, _ = board.allocate(2 * self.size * staging_bytes)
         self._areas = [list(areas) for areas in memory.view(2, self.size, staging_bytes)]
         self._turn = 0
         self._others = [(self.rank + step) % self.size for step in range(1, self.size)]
-        self._unread: list[tuple[Tensor, list[Tensor], float, bool]] | None = None
+        self._unread: list[tuple[Landing, list[Tensor], float]] | None = None
+        # Making the views takes longer than copying a small parcel.
+        self._views = functools.lru_cache(maxsize=256)(functools.partial(_carve_views, self._areas, self.rank))
 
     def allocate(self, nbytes: int) -> tuple[Tensor, Tensor]:
         """Memory that all ranks see, mapped for writing and copy-on-write. What lies there needs no gather."""
@@ -58,34 +63,29 @@ class SharedTransport(Transport):
                 row.copy_(source)
 
     def reduce(self, reductions: Sequence[Reduction]) -> None:
-        parts = []
-        for reduction in reductions:
-            width = reduction.dtype.itemsize
-            for part in reduction.packing.parts(SMALL_PIECE_BYTES // width, self._part_bytes // width):
-                nbytes = aligned(self.size * part.length * width)
-                parts.append(((reduction, part, nbytes), nbytes))
-        for batch in rounds(parts, self._capacity):
-            areas, offset, sums = self._next_areas(), 0, []
-            for reduction, part, nbytes in batch:
-                out = reduction.out[part.start : part.start + part.length]
-                sums.append((out, self._stage(reduction, part, areas, offset), reduction.scale, reduction.accumulate))
-                offset += nbytes
+        sized = [(parcel, self._room(parcel)) for parcel in parcels(reductions, SMALL_PIECE_BYTES, self._parcel_bytes)]
+        for batch in rounds(sized, self._capacity):
+            self._next_areas()
+            offset, sums = 0, []
+            for parcel in batch:
+                sums.append((parcel.landing(), self._stage(parcel, offset), parcel.scale))
+                offset += self._room(parcel)
             self._board.arrive()
             self._unread = sums
 
-    def _stage(self, reduction: Reduction, part: Part, areas: list[Tensor], offset: int) -> list[Tensor]:
-        """Stage one part, and return the terms of this rank's sum: its own first."""
-        length, dtype, sources = part.length, reduction.dtype, reduction.sources
-        rows = carve(areas[self.rank], offset, self.size * length, dtype).view(self.size, length)
-        if isinstance(part, Packed) or (view := part.view(sources, self.rank)) is None:
-            part.stage(sources, rows)
-            own = rows[self.rank]
-        else:
-            own = view
-            for rank in self._others:
-                part.stage_row(sources, rank, rows[rank])
-        mine = offset + self.rank * length * dtype.itemsize
-        return [own, *(carve(areas[rank], mine, length, dtype) for rank in self._others)]
+    def _room(self, parcel: Parcel) -> int:
+        return aligned(self.size * parcel.length * parcel.dtype.itemsize)
+
+    def _stage(self, parcel: Parcel, offset: int) -> list[Tensor]:
+        """Stage one parcel, and return the terms of this rank's sum: its own first."""
+        block, rows, incoming = self._views(self._turn, offset, parcel.length, parcel.dtype)
+        own = parcel.view(self.rank)
+        if own is None:
+            parcel.stage(block)
+            return [rows[self.rank], *incoming]
+        for rank in self._others:
+            parcel.stage_row(rank, rows[rank])
+        return [own, *incoming]
 
     def _next_areas(self) -> list[Tensor]:
         self.flush()
@@ -96,5 +96,14 @@ class SharedTransport(Transport):
         sums, self._unread = self._unread, None
         if sums is not None:
             self._board.wait()
-            for out, terms, scale, accumulate in sums:
-                add_up(out, terms, scale, accumulate)
+            for landing, terms, scale in sums:
+                landing.add_up(terms, scale)
+
+
+def _carve_views(
+    areas: list[list[Tensor]], rank: int, turn: int, offset: int, length: int, dtype: torch.dtype
+) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+    """For a parcel: this rank's block, the rows of that, and its own row in the others' blocks."""
+    size = len(areas[turn])
+    blocks = [carve(area, offset, size * length, dtype).view(size, length) for area in areas[turn]]
+    return blocks[rank], list(blocks[rank]), [blocks[(rank + step) % size][rank] for step in range(1, size)]

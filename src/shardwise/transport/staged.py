@@ -8,9 +8,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardwise import _torch
-from shardwise.transport.base import Reduction, Tile, add_up, packed
+from shardwise.transport.base import Reduction, Tile, packed
 from shardwise.transport.collective import CollectiveTransport, as_real
 from shardwise.transport.memory import Scratch
+from shardwise.transport.parcels import UNLIMITED, parcels
 
 
 class Comm(Protocol):
@@ -72,26 +73,19 @@ class StagedTransport(CollectiveTransport):
         assert self._all_gather is not None
         return [self._all_gather.allocate(request[:1], dtype=request[1], device=self._device)]
 
-    def _reduce_one(self, reduction: Reduction) -> None:
+    def _reduce_alike(self, reductions: Sequence[Reduction], dtype: torch.dtype) -> None:
         if self._reduce_scatter is None:
-            return super()._reduce_one(reduction)
-        length, dtype = reduction.packing.length, reduction.dtype
-        flat = self._reduce_scatter.allocate(((self.size + 1) * length,), dtype=dtype, device=reduction.out.device)
-        staged, total = flat.split_with_sizes([self.size * length, length])
-        (part,) = reduction.packing.parts(length, length)
-        part.stage(reduction.sources, staged.view(self.size, length))
-        scale = reduction.scale
-        if dtype == torch.float16:
-            staged.mul_(scale)
-            scale = 1.0
-        self.network_bytes += (self.size - 1) * total.nbytes
-        # NCCL has symmetric kernels for SUM, so the scale is applied apart.
-        work = self._reduce_scatter(
-            output_tensor=as_real(total),
-            input_tensor=as_real(staged),
-            group=self._group,
-            op=dist.ReduceOp.SUM,
-            async_op=True,
-        )
-        self._wait(work)
-        add_up(reduction.out[:length], [total], scale, reduction.accumulate)
+            return super()._reduce_alike(reductions, dtype)
+        for parcel in parcels(reductions, UNLIMITED, UNLIMITED):
+            flat = self._reduce_scatter.allocate(((self.size + 1) * parcel.length,), dtype=dtype, device=self._device)
+            staged, total = flat.split_with_sizes([self.size * parcel.length, parcel.length])
+            # NCCL has symmetric kernels for SUM, so the scale is applied apart.
+            work = self._reduce_scatter(
+                output_tensor=as_real(total),
+                input_tensor=as_real(self._staged(parcel, staged)),
+                group=self._group,
+                op=dist.ReduceOp.SUM,
+                async_op=True,
+            )
+            self._wait(work)
+            self._land(parcel, total)

@@ -1,0 +1,106 @@
+"""A parcel is what travels as one in a reduce: a span of a large tensor, or many small tensors of several units.
+
+How reductions fall into parcels depends only on what is the same on all ranks, so not on `accumulate`.
+"""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from shardwise import _torch
+from shardwise.transport.base import Reduction, add_up
+from shardwise.transport.packing import Packed, Part, Span, rounds, stage_pieces
+
+UNLIMITED = 2**62
+
+
+class Parcel:
+    def __init__(self, members: Sequence[tuple[Reduction, Part]]) -> None:
+        self._members = members
+        self._first, self._part = members[0]
+        self._lengths = [part.length for _, part in members]
+        self.dtype = self._first.dtype
+        self.scale = self._first.scale
+        # Elements for each rank.
+        self.length = sum(self._lengths)
+
+    def stage(self, rows: Tensor) -> None:
+        """Put what each rank gets into its row."""
+        if len(self._members) == 1:
+            return self._part.stage(self._first.sources, rows)
+        packed = [(each.sources, part) for each, part in self._members if isinstance(part, Packed)]
+        sources = [own[index] for own, part in packed for index in part.indices]
+        stage_pieces(sources, [piece for _, part in packed for piece in part.pieces], rows)
+
+    def stage_row(self, rank: int, row: Tensor) -> None:
+        """Only for a parcel that has a `view` for some rank."""
+        assert isinstance(self._part, Span)
+        self._part.stage_row(self._first.sources, rank, row)
+
+    def view(self, rank: int) -> Tensor | None:
+        """What one rank gets, if that takes no copy. It may be of another dtype."""
+        return self._part.view(self._first.sources, rank) if isinstance(self._part, Span) else None
+
+    def whole(self) -> Tensor | None:
+        """What all ranks get, back to back, if that takes no copy."""
+        source = self._first.sources[self._part.index] if isinstance(self._part, Span) else None
+        if source is None or source.dtype != self.dtype or source.numel() != self._first.packing.size * self.length:
+            return None
+        return source.view(-1)
+
+    def place(self) -> Tensor | None:
+        """The destination, if the sum over ranks may be written straight there."""
+        if len(self._members) > 1 or self._first.accumulate or self._first.out.dtype != self.dtype:
+            return None
+        return _out(self._first, self._part)
+
+    def landing(self) -> "Landing":
+        return Landing(
+            [_out(*member) for member in self._members], [each.accumulate for each, _ in self._members], self._lengths
+        )
+
+
+class Landing:
+    """Where a parcel's sums go. It holds no source, so those are freed while the sums are still to come."""
+
+    def __init__(self, outs: list[Tensor], accumulates: list[bool], lengths: list[int]) -> None:
+        self._outs = outs
+        self._accumulates = accumulates
+        self._lengths = lengths
+
+    def add_up(self, terms: Sequence[Tensor], scale: float) -> None:
+        if len(self._outs) == 1:
+            return add_up(self._outs[0], terms, scale, self._accumulates[0])
+        pieces = [term.split_with_sizes(self._lengths) for term in terms]
+        if len(set(self._accumulates)) > 1:
+            for out, accumulate, *own in zip(self._outs, self._accumulates, *pieces, strict=True):
+                add_up(out, own, scale, accumulate)
+            return
+        if not self._accumulates[0]:
+            _torch.copy_all(self._outs, pieces.pop(0))
+            _torch.foreach_scale_(self._outs, scale)
+        for term in pieces:
+            _torch.foreach_add_(self._outs, term, scale)
+
+
+def parcels(reductions: Sequence[Reduction], small_bytes: int, limit_bytes: int) -> list[Parcel]:
+    """Each has at most `limit_bytes` for a rank. Pieces of up to `small_bytes` are packed."""
+    spans: list[Parcel] = []
+    small: dict[tuple[torch.dtype, float], list[tuple[tuple[Reduction, Part], int]]] = {}
+    for reduction in reductions:
+        width = reduction.dtype.itemsize
+        for part in reduction.packing.parts(small_bytes // width, max(limit_bytes // width, 1)):
+            if isinstance(part, Span):
+                spans.append(Parcel([(reduction, part)]))
+            else:
+                small.setdefault((reduction.dtype, reduction.scale), []).append(
+                    ((reduction, part), part.length * width)
+                )
+    return [*spans, *map(Parcel, itertools.chain.from_iterable(rounds(kin, limit_bytes) for kin in small.values()))]
+
+
+def _out(reduction: Reduction, part: Part) -> Tensor:
+    out = reduction.out
+    return out if part.length == out.shape[0] else out[part.start : part.start + part.length]
