@@ -1,7 +1,5 @@
 """How much memory this process uses, in a form that can be summed over ranks."""
 
-import ctypes
-import gc
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -45,10 +43,3 @@ def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
         done.set()
         sampler.join()
     return max(*samples, used_bytes(device))
-
-
-def return_freed_memory() -> None:
-    """Hand what has been freed back to the system, so that set-up does not count as part of a step."""
-    gc.collect()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)

@@ -137,7 +137,7 @@ class Backward(Scope):
             for bundle in reversed(self._bundles()):
                 if bundle.lease and not bundle.users:
                     _end_lease(bundle)
-                if bundle.has_gradient or bundle.deferred:
+                if bundle.ledger.has_gradient or bundle.ledger.deferred:
                     bundle.crew.reduce(bundle)
                 bundle.calls_ahead = 0
             self.close()
@@ -208,7 +208,7 @@ def reduce_now(root: Unit) -> None:
     root.has_run = False
     backward = Backward()
     for bundle in root.tree():
-        bundle.has_gradient = True
+        bundle.ledger.has_gradient = True
     try:
         backward.admit(root, reaches_all_leaves=True)
     except BaseException as error:

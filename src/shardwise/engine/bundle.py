@@ -2,18 +2,20 @@
 
 import copy
 import enum
+import functools
 import math
 import time
 import weakref
 import zlib
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from shardwise.engine.gradients import Delivery, Gradients, Store
+from shardwise.engine.gradients import Store
+from shardwise.engine.ledger import Ledger
 from shardwise.engine.meshes import DataMesh
 from shardwise.engine.parameters import ShardedParameter, WatchedParameter, edit_error
 from shardwise.engine.routes import Route
@@ -21,7 +23,6 @@ from shardwise.engine.settings import Options, Settings
 from shardwise.engine.slot import Slot
 from shardwise.engine.stage import Stage
 from shardwise.engine.weights import SOLO, GatheredWeights, ResidentWeights, Weights, make_weights
-from shardwise.errors import UsageError
 from shardwise.transport.lanes import Handle
 from shardwise.transport.memory import Pool
 
@@ -79,7 +80,7 @@ class Bundle:
         self.reserve: Reserve | None = None
         self.weights: list[Weights] = []
         self.moving: list[GatheredWeights] = []
-        self.gradients: list[Gradients] = []
+        self.ledger = Ledger()
         self.nbytes = 0
         self.signature = 0
         self.phase = Phase.SHARDED
@@ -87,13 +88,9 @@ class Bundle:
         self.users = 0
         self.is_suspended = False
         self.arrival: Handle | None = None
-        # Forward calls whose backward has not begun, and whether autograd may have left a gradient since a reduce.
+        # Forward calls whose backward has not begun.
         self.calls_ahead = 0
-        self.has_gradient = False
-        # Masks over the slots: used on this rank since the last publication; summed over the shard group only.
-        self.used = 0
-        self.deferred = 0
-        self.on_gradient = _weakly(self._on_gradient)
+        self.on_gradient = functools.partial(_on_gradient, weakref.ref(self))
         self._versions: list[int] = []
         self._own(slots)
 
@@ -139,7 +136,8 @@ class Bundle:
             slot.unreduced = slot.take_gradient()
             slot.gathered = slot.local = None
         self.stage.cast(self.slots)
-        self.route, self.weights, self.moving, self.gradients = None, [], [], []
+        self.route, self.reserve, self.weights, self.moving = None, None, [], []
+        self.ledger.clear()
         self.phase = Phase.SHARDED
 
     def unbind_if_moved(self) -> None:
@@ -152,24 +150,13 @@ class Bundle:
         return {
             "parameters": sum(math.prod(slot.shape) for slot in self.slots),
             "shard_bytes": sum(slot.sharded._local_tensor.nbytes for slot in self.slots),
-            "gradient_bytes": sum(unreduced) + sum(gradients.held_bytes for gradients in self.gradients),
+            "gradient_bytes": sum(unreduced) + self.ledger.held_bytes,
             "gathered_bytes": sum(weights.private_bytes(self.lease is Lease.PINNED) for weights in self.weights),
         }
 
     def group_gradients(self) -> None:
-        if self.deferred:
-            raise UsageError(
-                f"parameters of {self.name} were frozen, unfrozen or replaced while set_requires_all_reduce(False) "
-                "held back their gradients. Finish the accumulation first."
-            )
-        assert self.route is not None
-        self.gradients = []
-        for weights in self.weights:
-            slots = [slot for slot in weights.slots if slot.trainable]
-            axes = [self.route.shard, self.route.replica]
-            if slots:
-                bits = [1 << self.slots.index(slot) for slot in slots]
-                self.gradients.append(Gradients(slots, bits, [SOLO] * (slots[0].dim is None) + axes, self.settings))
+        assert self.route is not None and self.reserve is not None
+        self.ledger.regroup(self.weights, self.route, self.settings, self.reserve.stores)
         self.sign()
 
     def describe(self) -> list[str]:
@@ -276,11 +263,6 @@ class Bundle:
 
     # Gradients.
 
-    def _on_gradient(self, parameter: Tensor) -> None:
-        if not self.has_gradient or self.crew.current is None:
-            self.crew.first_gradient(self, parameter)
-            self.has_gradient = True
-
     @property
     def defers(self) -> bool:
         return not self.options.all_reduce and self.mesh.replicates
@@ -293,45 +275,15 @@ class Bundle:
     def has_hooks(self) -> bool:
         return any(slot.sharded._post_accumulate_grad_hooks for slot in self.slots)
 
-    def hand_over(self, *, defer: bool) -> list[tuple[Gradients, Delivery]]:
-        """Take all gradients that this rank has now, for a reduce."""
-        assert self.reserve is not None
-        scale = 1 / (self.options.divide_factor or len(self.crew.coordinator.ranks))
-        deliveries = []
-        for each in self.gradients:
-            sources, used = each.take()
-            self.used |= used
-            self.tally.reduce_bytes += each.nbytes
-            delivery = each.defer(sources, scale) if defer else each.deliver(sources, scale, self.reserve.stores)
-            deliveries.append((each, delivery))
-        self.tally.reduces += 1
-        self.has_gradient = False
-        self.deferred = self.used if defer else 0
-        return deliveries
-
-    def forget_deferred(self, slot: Slot) -> None:
-        if self.used:
-            kept = ~(1 << self.slots.index(slot))
-            self.used &= kept
-            self.deferred &= kept
-            for gradients in self.gradients:
-                gradients.forget_deferred(slot)
-
     def forget_gradients(self) -> None:
         for slot in self.slots if self.route is not None else ():
             slot.take_gradient()
-        for gradients in self.gradients:
-            gradients.abandon()
-        self.used = self.deferred = 0
-        self.has_gradient = False
+        self.ledger.forget()
 
 
-def _weakly(method: Callable[[Tensor], None]) -> Callable[[Tensor], None]:
+def _on_gradient(link: "weakref.ref[Bundle]", parameter: Tensor) -> None:
     """A hook on a tensor is invisible to the garbage collector, so it must not keep its own tensor alive."""
-    link, function = weakref.ref(method.__self__), method.__func__  # type: ignore[attr-defined]
-
-    def hook(parameter: Tensor) -> None:
-        if (bundle := link()) is not None:
-            function(bundle, parameter)
-
-    return hook
+    bundle = link()
+    if bundle is not None and (not bundle.ledger.has_gradient or bundle.crew.current is None):
+        bundle.crew.first_gradient(bundle, parameter)
+        bundle.ledger.has_gradient = True

@@ -3,7 +3,7 @@
 import itertools
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -18,13 +18,24 @@ from shardwise.engine.traffic import Traffic
 from shardwise.errors import UsageError
 
 
-class Crew:
-    # Set by the layer above, which knows units and autograd.
-    first_gradient: Callable[[Bundle, Tensor], None]
-    joining: Any
+class Joiner(Protocol):
+    """Brings a model into a pass that another has opened. `mark` stands for the model on all ranks."""
 
-    def __init__(self, coordinator: Coordinator) -> None:
+    def facts(self, crew: "Crew", mark: int) -> Facts | None: ...
+
+    def name(self, crew: "Crew", mark: int) -> str: ...
+
+    def join(self, crew: "Crew", mark: int) -> None: ...
+
+
+class Crew:
+    def __init__(
+        self, coordinator: Coordinator, joining: Joiner, first_gradient: Callable[[Bundle, Tensor], None]
+    ) -> None:
+        """`joining` and `first_gradient` come from the modules above, which know units and autograd."""
         self.coordinator = coordinator
+        self.first_gradient = first_gradient
+        self._joining = joining
         self.current: Pass | None = None
         # Holds the opening meeting of a pass that began by needing nothing from other ranks.
         self.open_late: Callable[[], None] | None = None
@@ -40,13 +51,6 @@ class Crew:
         self.settled: set[Bundle] = set()
         self._reduced: dict[Bundle, None] = {}
         self.traffic = Traffic(coordinator.watch)
-
-    @staticmethod
-    def of(coordinator: Coordinator) -> "Crew":
-        if coordinator.worker is None:
-            coordinator.worker = Crew(coordinator)
-        crew: Crew = coordinator.worker
-        return crew
 
     def number(self, bundle: Bundle) -> None:
         """Numbers are given out when all ranks bind together, so a model that one rank made alone disturbs none."""
@@ -103,13 +107,10 @@ class Crew:
 
     def reduce(self, bundle: Bundle) -> None:
         """See to whatever gradients the bundle has on this rank."""
+        ledger = bundle.ledger
         if not bundle.syncs:
-            for gradients in bundle.gradients:
-                gradients.hold()
-            return
-        if bundle.has_gradient and not any(slot.has_unreduced() for slot in bundle.slots if slot.trainable):
-            bundle.has_gradient = False
-        if bundle.has_gradient or (bundle.deferred and not bundle.defers):
+            ledger.hold()
+        elif ledger.check_for_gradient() or (ledger.deferred and not bundle.defers):
             self.refuse_if_settled(bundle)
             assert bundle.number is not None
             self.coordinator.watch.place = bundle.name
@@ -126,7 +127,7 @@ class Crew:
 
     def facts(self, transfer: Transfer) -> Facts | None:
         if transfer.kind is Kind.JOIN:
-            return self.joining.facts(self, transfer.unit)  # type: ignore[no-any-return]
+            return self._joining.facts(self, transfer.unit)
         bundle = self._numbered.get(transfer.unit)
         if bundle is None or bundle.route is None:
             return None
@@ -140,14 +141,14 @@ class Crew:
 
     def name(self, transfer: Transfer) -> str:
         if transfer.kind is Kind.JOIN:
-            return str(self.joining.name(self, transfer.unit))
+            return self._joining.name(self, transfer.unit)
         bundle = self._numbered.get(transfer.unit)
         return "it was deleted" if bundle is None else "; ".join(bundle.describe())
 
     def start(self, batch: Sequence[Transfer]) -> None:
         kind = batch[0].kind
         if kind is Kind.JOIN:
-            return self.joining.join(self, batch[0].unit)  # type: ignore[no-any-return]
+            return self._joining.join(self, batch[0].unit)
         bundles = [self._numbered[transfer.unit] for transfer in batch]
         self.touched.update(dict.fromkeys(bundles))
         with _torch.no_torch_function():
@@ -172,7 +173,7 @@ class Crew:
 
     def report(self) -> dict[str, str]:
         """For each reduced bundle, the trainable slots that this rank did not use; nothing if it used all."""
-        masks = {bundle.number: _unused(bundle) for bundle in self._reduced}
+        masks = {bundle.number: bundle.ledger.unused for bundle in self._reduced}
         return {str(number): hex(mask) for number, mask in masks.items() if mask}
 
     def publish(self, reports: list[dict[str, str]], bundles: Sequence[Bundle] | None = None) -> None:
@@ -183,22 +184,20 @@ class Crew:
                 for report in reports:
                     unused &= int(report.get(str(bundle.number), "0"), 16)
                 del self._reduced[bundle]
-                bundle.used = 0
-                hooked += [(bundle, each) for gradients in bundle.gradients for each in gradients.publish(unused)]
+                hooked += [(bundle, each) for each in bundle.ledger.publish(unused)]
             for _, parameter in hooked:
                 for hook in list((parameter._post_accumulate_grad_hooks or {}).values()):
                     hook(parameter)
         for bundle in dict.fromkeys(bundle for bundle, _ in hooked):
-            assert bundle.reserve is not None
             bundle.drop()
-            for gradients in bundle.gradients:
-                gradients.lend_store(bundle.reserve.stores)
+            bundle.ledger.lend_stores()
 
     def _settle(self, bundle: Bundle) -> None:
         """Run a bundle's hooks before the pass ends, if no rank will read its weights or add to its gradients."""
         assert self.current is not None
         self.traffic.finish_reduces()
-        finished = not (bundle.users or bundle.calls_ahead > 0 or bundle.has_gradient or self.current.is_abandoned)
+        is_busy = bundle.users or bundle.calls_ahead > 0 or bundle.ledger.has_gradient
+        finished = not (is_busy or self.current.is_abandoned)
         notes = [note for note, _ in self.current.confer([finished, self.report()])]
         if bundle in self._reduced and all(finished for finished, _ in notes):
             self.settled.add(bundle)
@@ -219,10 +218,6 @@ class Crew:
         self.current = self.open_late = None
         self.traffic = Traffic(self.coordinator.watch)
         self.coordinator.watch.activity, self.coordinator.watch.place = None, ""
-
-
-def _unused(bundle: Bundle) -> int:
-    return sum(sum(gradients.bits) for gradients in bundle.gradients) & ~bundle.used
 
 
 def _route_key(bundle: Bundle) -> Hashable:

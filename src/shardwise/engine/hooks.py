@@ -9,11 +9,9 @@ from torch import nn
 
 from shardwise import _torch
 from shardwise.engine import embeddings, survey
-from shardwise.engine.backward import Backward, first_gradient
+from shardwise.engine.backward import Backward
 from shardwise.engine.bundle import Bundle
-from shardwise.engine.crew import Crew
 from shardwise.engine.forward import Call
-from shardwise.engine.opening import Joining
 from shardwise.engine.unit import Unit, unit_of, walk
 
 _KEY: Any = "shardwise"
@@ -159,7 +157,3 @@ def first_borrowed(module: nn.Module) -> str | None:
 def begin_method(unit: Unit, module: nn.Module, method: str, args: Any, kwargs: Any) -> tuple[Call, Any, Any]:
     args, kwargs = _begin(unit, module, args, kwargs, method)
     return Call.stack[-1], args, kwargs
-
-
-Crew.first_gradient = staticmethod(first_gradient)
-Crew.joining = Joining(refresh)

@@ -8,16 +8,15 @@ from typing import Any
 import torch
 
 from shardwise import _torch
+from shardwise._libc import return_free_memory
 from shardwise.coordinator.meetings import Values
 from shardwise.coordinator.passes import Pass, StaticPass
-from shardwise.coordinator.plan import Facts
 from shardwise.coordinator.reports import list_positions
 from shardwise.engine import adoption
 from shardwise.engine.bundle import Bundle, Lease
 from shardwise.engine.crew import Crew
 from shardwise.engine.unit import Unit, all_units
 from shardwise.errors import DivergenceError
-from shardwise.transport.segment import return_free_memory
 
 
 def begin_pass(crew: Crew, bundles: Sequence[Bundle], what: str, *, is_backward: bool) -> None:
@@ -62,8 +61,8 @@ def needs_no_peer(root: Unit, bundles: Sequence[Bundle]) -> bool:
 
 def open_forward(crew: Crew, root: Unit, bundles: Sequence[Bundle], key: Hashable) -> None:
     assert crew.current is not None
-    notes = crew.current.open((label(root, crew), key, _state(bundles)), _note(crew, root, bundles))
-    if _agree_and_bind(crew, root, bundles, notes):
+    notes = crew.current.open((label(root, crew), key, _state(bundles)), tree_note(crew, root, bundles))
+    if agree_and_bind(crew, root, bundles, notes):
         crew.current.key = (label(root, crew), key, _state(bundles))
 
 
@@ -106,12 +105,12 @@ def _signature(bundles: Sequence[Bundle]) -> int:
     return hash(tuple(bundle.signature for bundle in bundles))
 
 
-def _note(crew: Crew, root: Unit, bundles: Sequence[Bundle]) -> list[Any]:
+def tree_note(crew: Crew, root: Unit, bundles: Sequence[Bundle]) -> list[Any]:
     unbound = [index for index, bundle in enumerate(bundles) if bundle.route is None]
     return [label(root, crew), _signature(bundles), unbound]
 
 
-def _agree_and_bind(crew: Crew, root: Unit, bundles: Sequence[Bundle], notes: Values) -> bool:
+def agree_and_bind(crew: Crew, root: Unit, bundles: Sequence[Bundle], notes: Values) -> bool:
     """Returns whether anything was bound, which changes the tree's label."""
     assert crew.current is not None
     if len({note[1] for note, _ in notes}) > 1:
@@ -179,36 +178,3 @@ def _raise_first_difference(crew: Crew, lines: list[str], remedy: str) -> None:
         if len(set(found.values())) > 1:
             message = f"in {crew.current.what}, the ranks' models differ.\n{list_positions(found.items())}{remedy}"
             raise crew.current.end_with(DivergenceError(message))
-
-
-class Joining:
-    """A model that is called within another's pass, without being a part of it. All ranks prepare it together."""
-
-    def __init__(self, survey: Any) -> None:
-        self._survey = survey
-
-    def facts(self, crew: Crew, mark: int) -> Facts | None:
-        return None if self._find(crew, mark) is None else Facts(mark, 0)
-
-    def name(self, crew: Crew, mark: int) -> str:
-        unit = self._find(crew, mark)
-        return "no such model" if unit is None else unit.name
-
-    def join(self, crew: Crew, mark: int) -> None:
-        unit = self._find(crew, mark)
-        assert unit is not None and crew.current is not None
-        # A gather that the plan began early may be reading the shards.
-        crew.drain()
-        try:
-            self._survey(unit)
-            bundles = unit.by_crew[crew]
-            prepare(crew, [bundle for bundle in bundles if bundle not in crew.prepared])
-        except Exception as error:
-            crew.current.fail_at_meeting(f"raised {error!r} in the forward of {unit.name}.")
-            raise
-        _agree_and_bind(crew, unit, bundles, crew.current.meet(_note(crew, unit, bundles), about=", under way"))
-        crew.prepared.update(bundles)
-
-    def _find(self, crew: Crew, mark: int) -> Unit | None:
-        units = sorted((unit for unit in all_units if crew in unit.by_crew), key=lambda unit: unit.serial)
-        return next((unit for unit in units if label(unit, crew) == mark), None)

@@ -70,10 +70,10 @@ def _refuse_unfinished(bundle: Bundle, slots: "weakref.WeakSet[Slot]") -> None:
         raise UsageError(
             f"an optimizer stepped {bundle.name} inside shardwise.gathered. Leave the block before you train."
         )
-    if not bundle.has_gradient and not bundle.deferred:
+    if not bundle.ledger.has_gradient and not bundle.ledger.deferred:
         return
-    for index, slot in enumerate(bundle.slots):
-        if slot in slots and (slot.has_unreduced() or bundle.deferred >> index & 1):
+    for slot in bundle.slots:
+        if slot in slots and (slot.has_unreduced() or bundle.ledger.is_deferred(slot)):
             bundle.watch(True)
             raise UsageError(
                 f"the optimizer stepped while {slot.name} has a gradient that was never reduced. Run the last "

@@ -55,7 +55,7 @@ class Scope:
                 self._crews.append(crew)
                 crew.open_late = functools.partial(opening.open_backward, crew, root, bundles, key)
                 # A rank that has no gradient of its own must still come, if the others may have one.
-                may_reduce = reaches_all_leaves and any(bundle.syncs and bundle.gradients for bundle in bundles)
+                may_reduce = reaches_all_leaves and any(bundle.syncs and bundle.ledger.groups for bundle in bundles)
                 if may_reduce or not opening.needs_no_peer(root, bundles):
                     crew.open_now()
             crew.prepared.update(bundle for bundle in bundles if bundle.route is not None)

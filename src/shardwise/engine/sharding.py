@@ -10,8 +10,10 @@ from torch.distributed.tensor import DTensor
 from shardwise import _torch
 from shardwise.coordinator.registry import coordinator_of
 from shardwise.engine import hooks, optimizers, survey
+from shardwise.engine.backward import first_gradient
 from shardwise.engine.bundle import Bundle
 from shardwise.engine.crew import Crew
+from shardwise.engine.joining import Joining
 from shardwise.engine.meshes import DataMesh
 from shardwise.engine.settings import Options, Settings
 from shardwise.engine.slot import Site, Slot
@@ -71,7 +73,9 @@ def _check_shardable(name: str, parameter: Tensor) -> None:
 
 
 def _crew_for(mesh: DataMesh, schedule: str) -> Crew:
-    crew = Crew.of(coordinator_of(rank for row in mesh.grid for rank in row))
+    coordinator = coordinator_of(rank for row in mesh.grid for rank in row)
+    crew: Crew = coordinator.worker or Crew(coordinator, Joining(hooks.refresh), first_gradient)
+    coordinator.worker = crew
 
     def conflicts() -> bool:
         others = (unit for unit in all_units if unit.settings.schedule != schedule and unit.modules)

@@ -178,7 +178,7 @@ class Slot:
             self.unreduced = None
             if self.gathered is not None:
                 set_grad(self.gathered, None)
-            bundle.forget_deferred(self)
+            bundle.ledger.forget_deferred(self)
 
     def expect_edit(self) -> None:
         """Someone has a way to write to the shard that moves no version counter."""

@@ -66,7 +66,10 @@ class Traffic:
         pairs, hooked = [], []
         with _torch.unobserved():
             for bundle in bundles:
-                for gradients, delivery in bundle.hand_over(defer=defer):
+                bundle.tally.reduces += 1
+                scale = 1 / (bundle.options.divide_factor or len(bundle.crew.coordinator.ranks))
+                for gradients, delivery in bundle.ledger.hand_over(scale, defer=defer):
+                    bundle.tally.reduce_bytes += gradients.nbytes
                     pairs.append((gradients, delivery))
                     hooked.append((delivery, None if defer else bundle.options.all_reduce_hook))
         handle = self._run(route.reduce_lane, "reduce", bundles, lambda: jobs.reduce(route, hooked, offload=offload))

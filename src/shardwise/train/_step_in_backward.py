@@ -53,13 +53,15 @@ class StepInBackward:
 
 def _parameters_by_unit(model: nn.Module) -> list[list[nn.Parameter]]:
     units: list[list[nn.Parameter]] = [[]]
-    seen: set[nn.Parameter] = set()
+    seen: set[int] = set()
 
     def visit(module: nn.Module, unit: list[nn.Parameter]) -> None:
         if isinstance(module, FSDPModule | ReplicateModule):
             units.append(unit := [])
-        unit.extend(parameter for parameter in module.parameters(recurse=False) if parameter not in seen)
-        seen.update(module.parameters(recurse=False))
+        for parameter in module._parameters.values():
+            if parameter is not None and id(parameter) not in seen:
+                seen.add(id(parameter))
+                unit.append(parameter)
         for child in module.children():
             visit(child, unit)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shardwise import _torch
 from shardwise.transport.memory import Scratch
-from shardwise.transport.packing import Packing
+from shardwise.transport.packing import Packing, copy_scaled
 
 CPU = torch.device("cpu")
 
@@ -114,11 +114,7 @@ def add_up(out: Tensor, terms: Sequence[Tensor], scale: float, accumulate: bool)
     first, *rest = terms
     if accumulate:
         out.add_(first, alpha=scale)
-    elif scale == 1:
-        out.copy_(first)
-    elif first.dtype == out.dtype:
-        torch.mul(first, scale, out=out)
     else:
-        out.copy_(first).mul_(scale)
+        copy_scaled(out, first, scale)
     for term in rest:
         out.add_(term, alpha=scale)

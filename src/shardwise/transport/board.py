@@ -12,10 +12,11 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from shardwise._libc import last_error, libc
 from shardwise._torch import Store
 from shardwise.errors import ShardwiseError
 from shardwise.transport.base import Patience
-from shardwise.transport.segment import Address, Segment, last_error, libc
+from shardwise.transport.segment import Address, Segment
 
 _LINE = 64
 _SLOT = 4096

@@ -1,5 +1,6 @@
 """Communication memory that is allocated once and reused from step to step."""
 
+import bisect
 import mmap
 import os
 import sys
@@ -85,21 +86,20 @@ class Pool:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._free: list[Tensor] = []
+        self._free: list[tuple[int, int, Tensor]] = []
         self._captured = _Captured()
 
     def take(self, nbytes: int) -> Tensor:
         return self._captured.note(self._find(nbytes), self._device)
 
     def _find(self, nbytes: int) -> Tensor:
-        for index, block in enumerate(self._free):
-            if block.numel() >= nbytes:
-                return self._free.pop(index)
+        for index, (size, _, _) in enumerate(self._free):
+            if size >= nbytes:
+                return self._free.pop(index)[-1]
         if self._free:
             self._free.pop()
         return allocate_lasting(nbytes, self._device)
 
     def give_back(self, block: Tensor) -> None:
-        self._free.append(block)
         # In one order whatever the history, so that every step uses the same addresses.
-        self._free.sort(key=lambda each: (each.numel(), each.data_ptr()))
+        bisect.insort(self._free, (block.numel(), block.data_ptr(), block))

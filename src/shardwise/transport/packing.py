@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+import torch
 from torch import Tensor
 
 from shardwise import _torch
@@ -55,14 +56,14 @@ class Span:
         for rank in range(rows.shape[0]):
             self.stage_row(sources, rank, rows[rank])
 
-    def stage_row(self, sources: Sequence[Tensor | None], rank: int, row: Tensor) -> None:
+    def stage_row(self, sources: Sequence[Tensor | None], rank: int, row: Tensor, scale: float = 1.0) -> None:
         source = sources[self.index]
         filled = 0
         if source is not None:
             first = rank * self.piece + self.skipped
             stretch = source.view(-1)[first : first + self.length]
             filled = stretch.numel()
-            row[:filled].copy_(stretch)
+            copy_scaled(row[:filled], stretch, scale)
         if filled < self.length:
             row[filled:].zero_()
 
@@ -113,6 +114,15 @@ class Packing:
                 piece = self.pieces[index]
                 for skipped in range(0, piece, limit):
                     yield Span(index, piece, skipped, starts[index] + skipped, min(limit, piece - skipped))
+
+
+def copy_scaled(out: Tensor, source: Tensor, scale: float) -> None:
+    if scale == 1:
+        out.copy_(source)
+    elif source.dtype == out.dtype:
+        torch.mul(source, scale, out=out)
+    else:
+        out.copy_(source).mul_(scale)
 
 
 def rounds(sized: Iterable[tuple[Item, int]], capacity: int) -> Iterator[list[Item]]:

@@ -23,6 +23,7 @@ class Parcel:
         self._lengths = [part.length for _, part in members]
         self.dtype = self._first.dtype
         self.scale = self._first.scale
+        self.is_span = isinstance(self._part, Span)
         # Elements for each rank.
         self.length = sum(self._lengths)
 
@@ -34,10 +35,9 @@ class Parcel:
         sources = [own[index] for own, part in packed for index in part.indices]
         stage_pieces(sources, [piece for _, part in packed for piece in part.pieces], rows)
 
-    def stage_row(self, rank: int, row: Tensor) -> None:
-        """Only for a parcel that has a `view` for some rank."""
+    def stage_row(self, rank: int, row: Tensor, scale: float = 1.0) -> None:
         assert isinstance(self._part, Span)
-        self._part.stage_row(self._first.sources, rank, row)
+        self._part.stage_row(self._first.sources, rank, row, scale)
 
     def view(self, rank: int) -> Tensor | None:
         """What one rank gets, if that takes no copy. It may be of another dtype."""
@@ -63,7 +63,7 @@ class Parcel:
 
 
 class Landing:
-    """Where a parcel's sums go. It holds no source, so those are freed while the sums are still to come."""
+    """Where a parcel's sums go. It outlives the parcel, so that sources are freed while the sums are to come."""
 
     def __init__(self, outs: list[Tensor], accumulates: list[bool], lengths: list[int]) -> None:
         self._outs = outs
@@ -83,6 +83,17 @@ class Landing:
             _torch.foreach_scale_(self._outs, scale)
         for term in pieces:
             _torch.foreach_add_(self._outs, term, scale)
+
+    def add_up_scaled(self, own: Tensor, scale: float, scaled: Sequence[Tensor]) -> None:
+        """For a span of which the others have scaled their terms: the first two take one sweep through memory."""
+        (out,), (accumulate,) = self._outs, self._accumulates
+        if accumulate or not scaled or not own.dtype == scaled[0].dtype == out.dtype:
+            add_up(out, [own], scale, accumulate)
+        else:
+            torch.add(scaled[0], own, alpha=scale, out=out)
+            scaled = scaled[1:]
+        for term in scaled:
+            out.add_(term)
 
 
 def parcels(reductions: Sequence[Reduction], small_bytes: int, limit_bytes: int) -> list[Parcel]:

@@ -1,7 +1,6 @@
 """Anonymous shared memory: it has no name in /dev/shm, so nothing outlives the processes that map it."""
 
 import ctypes
-import functools
 import mmap
 import os
 import secrets
@@ -12,21 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from shardwise._libc import last_error, libc
+
 _MAP_NORESERVE = 0x4000
-
-
-@functools.cache
-def libc() -> ctypes.CDLL:
-    library = ctypes.CDLL(None, use_errno=True)
-    library.mmap.restype = ctypes.c_void_p
-    library.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
-    library.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-    library.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
-    return library
-
-
-def last_error() -> OSError:
-    return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 class Address(NamedTuple):
@@ -88,9 +75,3 @@ def forget_writes(mapping: Tensor) -> None:
     """Make a copy-on-write mapping show the segment again, where it was written to."""
     if libc().madvise(mapping.data_ptr(), mapping.nbytes, mmap.MADV_DONTNEED):
         raise last_error()
-
-
-def return_free_memory() -> None:
-    """glibc keeps what was freed. After weights have moved into segments, that is a second copy of them."""
-    if sys.platform == "linux" and hasattr(libc(), "malloc_trim"):
-        libc().malloc_trim(0)

@@ -7,7 +7,7 @@ usually arrived, and nobody waits.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from shardwise.transport.base import Reduction, Tile, Transport
 from shardwise.transport.board import Board
 from shardwise.transport.memory import ALIGNMENT, aligned, carve
 from shardwise.transport.packing import SMALL_PIECE_BYTES, rounds
-from shardwise.transport.parcels import Landing, Parcel, parcels
+from shardwise.transport.parcels import Parcel, parcels
 
 # Larger areas leave the cache before they are read; smaller ones make ranks wait for each other more often.
 STAGING_BYTES = 4 * 2**20
@@ -34,7 +34,7 @@ class SharedTransport(Transport):
         self._areas = [list(areas) for areas in memory.view(2, self.size, staging_bytes)]
         self._turn = 0
         self._others = [(self.rank + step) % self.size for step in range(1, self.size)]
-        self._unread: list[tuple[Landing, list[Tensor], float]] | None = None
+        self._unread: list[Callable[[], None]] | None = None
         # Making the views takes longer than copying a small parcel.
         self._views = functools.lru_cache(maxsize=256)(functools.partial(_carve_views, self._areas, self.rank))
 
@@ -68,7 +68,7 @@ class SharedTransport(Transport):
             self._next_areas()
             offset, sums = 0, []
             for parcel in batch:
-                sums.append((parcel.landing(), self._stage(parcel, offset), parcel.scale))
+                sums.append(self._stage(parcel, offset))
                 offset += self._room(parcel)
             self._board.arrive()
             self._unread = sums
@@ -76,16 +76,22 @@ class SharedTransport(Transport):
     def _room(self, parcel: Parcel) -> int:
         return aligned(self.size * parcel.length * parcel.dtype.itemsize)
 
-    def _stage(self, parcel: Parcel, offset: int) -> list[Tensor]:
-        """Stage one parcel, and return the terms of this rank's sum: its own first."""
+    def _stage(self, parcel: Parcel, offset: int) -> Callable[[], None]:
+        """Stage one parcel, and return what adds it up once the others have staged it too."""
         block, rows, incoming = self._views(self._turn, offset, parcel.length, parcel.dtype)
-        own = parcel.view(self.rank)
-        if own is None:
+        landing, scale = parcel.landing(), parcel.scale
+        if not parcel.is_span:
             parcel.stage(block)
-            return [rows[self.rank], *incoming]
+            return functools.partial(landing.add_up, [rows[self.rank], *incoming], scale)
+        # Scaling on the way saves a sweep. In half precision it would round, though the sum may go to a wider dtype.
+        scales_now = parcel.dtype.itemsize > 2
         for rank in self._others:
-            parcel.stage_row(rank, rows[rank])
-        return [own, *incoming]
+            parcel.stage_row(rank, rows[rank], scale if scales_now else 1.0)
+        if (own := parcel.view(self.rank)) is None:
+            parcel.stage_row(self.rank, own := rows[self.rank])
+        if scales_now:
+            return functools.partial(landing.add_up_scaled, own, scale, incoming)
+        return functools.partial(landing.add_up, [own, *incoming], scale)
 
     def _next_areas(self) -> list[Tensor]:
         self.flush()
@@ -96,8 +102,8 @@ class SharedTransport(Transport):
         sums, self._unread = self._unread, None
         if sums is not None:
             self._board.wait()
-            for landing, terms, scale in sums:
-                landing.add_up(terms, scale)
+            for add_up in sums:
+                add_up()
 
 
 def _carve_views(

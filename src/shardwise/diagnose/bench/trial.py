@@ -17,8 +17,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from shardwise._libc import return_free_memory
 from shardwise._torch import HashStore, PrefixStore, Store, TCPStore, init_fake_process_group
-from shardwise.diagnose._memory import peak_bytes, return_freed_memory, used_bytes
+from shardwise.diagnose._memory import peak_bytes, used_bytes
 from shardwise.diagnose.bench.engines import ENGINES, Job
 from shardwise.diagnose.bench.workloads import Workload
 from shardwise.errors import RankFailedError
@@ -108,7 +109,8 @@ def measure(trial: Trial, rank: int, world_size: int) -> Measurement:
     model, blocks = trial.workload.build()
     batch = trial.workload.batch(range(world_size) if alone else range(rank, rank + 1), device)
     step = ENGINES[trial.engine](Job(model.to(device), blocks, batch, device, trial.workload.bf16, trial.schedule))
-    return_freed_memory()
+    gc.collect()  # Set-up does not count as part of a step.
+    return_free_memory()
 
     seconds, losses, memory = [], [], []
     total = WARM_UP_STEPS + trial.workload.steps
