@@ -4,13 +4,11 @@ glibc keeps freed blocks of up to 32 MiB in its heap, where small allocations sp
 longer fits. Measured on a 1 GB model, a rank that held one tensor at a time grew by nearly the whole model.
 """
 
-import ctypes
+from shardwise._libc import return_free_memory
 
 _WORTHWHILE_BYTES = 1 << 18
 
-_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
-
 
 def trim_heap(freed_bytes: int) -> None:
-    if _malloc_trim is not None and freed_bytes >= _WORTHWHILE_BYTES:
-        _malloc_trim(ctypes.c_size_t(0))
+    if freed_bytes >= _WORTHWHILE_BYTES:
+        return_free_memory()
