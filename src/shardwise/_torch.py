@@ -6,6 +6,7 @@ and hook dictionaries, and a DTensor's `_local_tensor` and `_spec`. A call aroun
 
 import contextlib
 import datetime
+import functools
 import logging
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -244,9 +245,6 @@ def never_compiled(function: Function) -> Function:
 
 next_node_number = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
 profiler_is_on = torch._C._autograd._profiler_enabled
-saved_tensor_hooks_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
-push_saved_tensor_hooks = torch._C._autograd._push_saved_tensors_default_hooks
-pop_saved_tensor_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
 
 
 def in_backward() -> bool:
@@ -269,6 +267,28 @@ def current_pack_hook() -> Any:
 
 def node_number(node: Any) -> int:
     return int(node._sequence_nr())
+
+
+def saving_attributes(node: Any) -> tuple[str, ...]:
+    """The names under which a node may have saved tensors. A node written in C++ outside torch shows none."""
+    is_python = isinstance(node, torch.autograd.function.BackwardCFunction)
+    return ("_raw_saved_tensors",) if is_python else _saving_attributes(node.__class__)
+
+
+@functools.cache
+def _saving_attributes(kind: type) -> tuple[str, ...]:
+    return tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))
+
+
+def saved_under(node: Any, name: str) -> tuple[Any, ...]:
+    """Autograd's records, each with `data`, `unpack_hook` and `register_hooks`."""
+    try:
+        saved = getattr(node, name)
+    except RuntimeError as error:
+        if "a second time" not in str(error):
+            raise
+        return ()  # A backward within the forward has freed them.
+    return saved if type(saved) is tuple else (saved,)
 
 
 @dataclass(frozen=True)

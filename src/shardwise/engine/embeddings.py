@@ -16,7 +16,6 @@ from torch import Tensor, nn
 
 from shardwise import _torch
 from shardwise.engine.parameters import slot_of
-from shardwise.engine.saved import SavedTensors
 from shardwise.engine.slot import Slot
 
 # A subclass may scale or cast what it has looked up.
@@ -25,11 +24,12 @@ _STEPS_AFTER_LOOKUP = 2
 
 def after_lookup(module: nn.Module, args: Any, output: Any) -> None:
     """A forward hook for `nn.Embedding`."""
-    if torch.compiler.is_compiling() or type(output) is not Tensor or not output.is_cpu:
+    # Under checkpointing's hooks, reading the node's indices would start a recomputation.
+    if torch.compiler.is_compiling() or type(output) is not Tensor or not output.is_cpu or _torch.current_pack_hook():
         return
     weight = module._parameters.get("weight")
     slot = slot_of(weight)
-    if slot is None or weight is not slot.gathered or len(slot.sites) < 2 or not SavedTensors.can_hook():
+    if slot is None or weight is not slot.gathered or len(slot.sites) < 2:
         return
     node: Any = output.grad_fn
     for _ in range(1 + _STEPS_AFTER_LOOKUP):

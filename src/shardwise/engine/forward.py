@@ -13,7 +13,7 @@ from shardwise.engine import opening
 from shardwise.engine.backward import Backward, Trace
 from shardwise.engine.bundle import Bundle, Lease
 from shardwise.engine.containers import find_tensors, map_tensors
-from shardwise.engine.saved import SavedTensors
+from shardwise.engine.saved import SavedWeights
 from shardwise.engine.scopes import Scope, describe
 from shardwise.engine.unit import Unit, unit_of
 from shardwise.engine.weights import is_view_of_weights
@@ -36,7 +36,6 @@ class Call(Scope):
         self._trains: bool = stack[0]._trains if stack else torch.is_grad_enabled()
         self._recomputes = _torch.in_backward()
         self._held: list[Bundle] = []
-        self._hooks_saving = False
         self._first_node = _torch.next_node_number()
 
     @classmethod
@@ -63,10 +62,6 @@ class Call(Scope):
                 bundle.users += 1
                 self._held.append(bundle)
                 bundle.stage.show()
-            if torch.is_grad_enabled() and not self._recomputes and self._will_release() and SavedTensors.can_hook():
-                saved = SavedTensors(self._trace)
-                _torch.push_saved_tensor_hooks(saved.pack, saved.unpack)
-                self._hooks_saving = True
             return self._convert_inputs(args, kwargs)
         except BaseException as error:
             self.fail(error)
@@ -82,9 +77,6 @@ class Call(Scope):
             for crew in unit.by_crew:
                 crew.recent_forwards.add(opening.label(unit, crew))
 
-    def _will_release(self) -> bool:
-        return self.unit.reshards and any(bundle.moving for bundle in self._held)
-
     def _convert_inputs(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
         settings = self.unit.settings
         if len(Call.stack) == 1 and settings.device.type != "cpu":
@@ -95,12 +87,17 @@ class Call(Scope):
 
     def end(self, output: Any) -> Any:
         try:
-            self._stop_saving()
             for bundle in self._held:
                 bundle.check_unedited()
             output = map_tensors(output, self._convert_output)
-            has_graph = torch.is_grad_enabled() and self._mark_outputs(output)
-            self._let_go(has_graph)
+            nodes = _nodes_of(output) if torch.is_grad_enabled() else []
+            made = [node for node in nodes if _torch.node_number(node) >= self._first_node]
+            for node in made:
+                node.register_prehook(self._trace.reached)
+            if made and self.unit.reshards and not self._recomputes and any(each.moving for each in self._held):
+                self._let_go_of_saved(made)
+            else:
+                self._let_go(has_graph=bool(nodes))
             if self._trace.root is self.unit and not self._recomputes:
                 self._close_tree()
             self.close()
@@ -117,19 +114,19 @@ class Call(Scope):
         # A view of a weight would pin the whole buffer, or change under the caller when a peer steps.
         return tensor.clone() if is_view_of_weights(tensor) else tensor
 
-    def _mark_outputs(self, output: Any) -> bool:
-        """Hook the nodes, not the tensors, and a view's base too: an in-place edit replaces a view's own node."""
-        has_graph = False
-        for tensor in (output,) if isinstance(output, Tensor) else find_tensors(output):
-            for each in (tensor, tensor._base):
-                node = None if each is None else each.grad_fn
-                if node is not None:
-                    has_graph = True
-                    if _torch.node_number(node) >= self._first_node:
-                        node.register_prehook(self._trace.reached)
-        return has_graph
+    def _let_go_of_saved(self, outputs: list[Any]) -> None:
+        known, key, held = self.unit.to_saved_weights, id(self.module), self._held
+        saved = SavedWeights(self._trace, held)
+        if key in known:
+            saved.replace(outputs, known[key])
+        self._let_go(has_graph=True)
+        if kept := [each for each in held if not each.users and any(weights.may_be_saved() for weights in each.moving)]:
+            known[key] = saved.search(outputs, self._first_node)
+            saved.replace(outputs, known[key])
+            for bundle in kept:
+                bundle.release()
 
-    def _let_go(self, has_graph: bool) -> None:
+    def _let_go(self, *, has_graph: bool) -> None:
         unit, held, self._held = self.unit, self._held, []
         if unit.is_list and not self._recomputes:
             unit.members_ahead = (unit.members_ahead or set(map(id, unit.modules))) - {id(self.module)}
@@ -159,16 +156,10 @@ class Call(Scope):
             for bundle in self.unit.tree():
                 bundle.watch(True)
 
-    def _stop_saving(self) -> None:
-        if self._hooks_saving:
-            self._hooks_saving = False
-            _torch.pop_saved_tensor_hooks()
-
     def fail(self, error: BaseException) -> None:
         """End this call, and any inside it that have not ended."""
         while self in Call.stack:
             call = Call.stack.pop()
-            call._stop_saving()
             for bundle in call._held:
                 bundle.users -= 1
                 bundle.tidy()
@@ -181,6 +172,13 @@ class Call(Scope):
                         bundle.set_lease(Lease.NONE)
                         bundle.tidy()
             call.abandon(describe(error))
+
+
+def _nodes_of(output: Any) -> list[Any]:
+    """Those of the tensors in it, and of a view's base too: an in-place edit replaces a view's own node."""
+    tensors = (output,) if isinstance(output, Tensor) else find_tensors(output)
+    nodes = [each.grad_fn for tensor in tensors for each in (tensor, tensor._base) if each is not None]
+    return [node for node in nodes if node is not None]
 
 
 def _cast(dtype: torch.dtype, tensor: Tensor) -> Tensor:

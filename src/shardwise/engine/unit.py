@@ -9,6 +9,7 @@ from torch import nn
 
 from shardwise.engine.bundle import Bundle
 from shardwise.engine.crew import Crew
+from shardwise.engine.graph import Directions
 from shardwise.engine.settings import Options, Settings
 from shardwise.engine.slot import Site
 
@@ -47,6 +48,8 @@ class Unit:
         self.has_run = False
         # The members of a list that have not run yet in this round.
         self.members_ahead: set[int] = set()
+        # By a module's id: the way from its outputs to where the graph had saved weights, when it was last searched.
+        self.to_saved_weights: dict[int, Directions] = {}
         all_units.add(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Unit":

@@ -6,7 +6,7 @@
 | `GatheredWeights` | all others | nothing | fills a buffer from the pool |
 """
 
-import functools
+import bisect
 import weakref
 from collections.abc import Callable, Sequence
 
@@ -30,18 +30,13 @@ from shardwise.transport.solo import SoloTransport
 SOLO = SoloTransport()
 
 # By the address of the storage, which every view of a gathered weight shares.
-by_storage: dict[int, "weakref.ref[Weights]"] = {}
+_by_storage: "weakref.WeakValueDictionary[int, Weights]" = weakref.WeakValueDictionary()
 
 
 def is_view_of_weights(tensor: Tensor) -> bool:
     if type(tensor) is DTensor:
         tensor = tensor._local_tensor
-    return _torch.has_storage(tensor) and _torch.storage_address(tensor) in by_storage
-
-
-def _unlist(address: int, link: object) -> None:
-    if by_storage.get(address) is link:
-        del by_storage[address]
+    return _torch.has_storage(tensor) and _torch.storage_address(tensor) in _by_storage
 
 
 class Weights:
@@ -63,8 +58,7 @@ class Weights:
         """Move the shards in, and return the tensors that will hold the whole weights."""
         for index, slot in enumerate(self.slots):
             slot.rest_in(self.rest.standalone(index))
-        address = _torch.storage_address(self.full.flat)
-        by_storage[address] = weakref.ref(self, functools.partial(_unlist, address))
+        _by_storage[_torch.storage_address(self.full.flat)] = self
         return [self.full.tensor(index) for index in range(len(self.slots))]
 
     def private_bytes(self, pinned: bool) -> int:
@@ -135,6 +129,10 @@ class GatheredWeights(Weights):
         largest = max(self.layout.pieces) * self.compute_dtype.itemsize
         self._is_small = transport.size > 1 and 0 < largest <= SMALL_PIECE_BYTES and self.nbytes <= MERGE_BYTES
         self.full = self.new_wholes()
+        # An empty tensor starts where the next one does, and must come first.
+        order = sorted(range(len(slots)), key=lambda at: (self.layout.tensor_offsets[at], self.layout.pieces[at]))
+        self._starts, self._in_order = [self.layout.tensor_offsets[at] for at in order], [slots[at] for at in order]
+        self.address = _torch.storage_address(self.full.flat)
         # For autograd's views. Those of `full.flat` would look edited after every gather.
         self.readable = _torch.tensor_over(self.full.flat.untyped_storage(), self.full.flat, 0, [self._length])
         self._kept = zeros(self._length // size, self.compute_dtype, self.device) if size else None
@@ -143,20 +141,29 @@ class GatheredWeights(Weights):
         flat = allocate(self._length * self.compute_dtype.itemsize, self.device).view(self.compute_dtype)
         return Wholes(self.layout, self.transport.rank, flat)
 
+    def slot_at(self, offset: int) -> Slot:
+        """The one whose whole tensor has that element of the buffer."""
+        return self._in_order[bisect.bisect_right(self._starts, offset) - 1]
+
     def start_counting(self) -> None:
         """Call once the gathered twins exist: any reference beyond today's is someone else's."""
         self._twins = [slot.gathered for slot in self.slots if slot.gathered is not None]
-        self._address = _torch.storage_address(self.full.flat)
-        self._own_references = _torch.storage_use_count(self._address), _torch.references(self._twins)[0]
+        self._own_references = _torch.storage_use_count(self.address), _torch.references(self._twins)[0]
         self.release()
 
-    def _is_referred_to(self) -> bool:
-        of_storage, of_twins = self._own_references
-        in_python, in_cpp = _torch.references(self._twins)
-        if _torch.storage_use_count(self._address) > of_storage or in_python > of_twins:
+    def may_be_saved(self) -> bool:
+        """Whether anything in C++ refers to the memory: a view, or a graph that has saved a weight."""
+        return not self.full.is_released and self._is_shared(_torch.shares(self._twins))
+
+    def _is_shared(self, shares: list[int]) -> bool:
+        if _torch.storage_use_count(self.address) > self._own_references[0]:
             return True
         # While a graph lives, its accumulator refers to a trainable parameter without ever reading it.
-        return any(count > 1 + slot.trainable for count, slot in zip(in_cpp, self.slots, strict=True))
+        return any(count > 1 + slot.trainable for count, slot in zip(shares, self.slots, strict=True))
+
+    def _is_referred_to(self) -> bool:
+        in_python, in_cpp = _torch.references(self._twins)
+        return in_python > self._own_references[1] or self._is_shared(in_cpp)
 
     def release(self) -> bool:
         """Give the memory back, unless anything could still read it: a saved tensor, a view, a stashed reference."""
