@@ -155,7 +155,7 @@ def steady_state():
     for _ in range(3):
         plain_loss(model, 0, 0).backward()
         model.zero_grad()
-    with torch.profiler.profile() as profile:
+    with torch.profiler.profile(acc_events=True) as profile:
         plain_loss(model, 0, 0).backward()
     labels = {event.name for event in profile.events()}
     return max(peak), sw.stats(model)["blocks.3"], "shardwise::reduce blocks.3" in labels

@@ -1,3 +1,4 @@
+import gc
 import json
 from functools import partial
 
@@ -10,7 +11,8 @@ from support.clients import tiny
 from support.command_line import shardwise_here
 
 import shardwise as sw
-from shardwise.diagnose._memory import peak_bytes, return_freed_memory, used_bytes
+from shardwise._libc import return_free_memory
+from shardwise.diagnose._memory import peak_bytes, used_bytes
 from shardwise.testing import run
 from shardwise.train.finetune.model import next_token_loss, with_lora
 
@@ -35,7 +37,8 @@ def train_and_measure(folder, seq_len, lora_rank=None, steps=3, **options):
     trainer = sw.Trainer(model, next_token_loss(model), optimizer=partial(torch.optim.AdamW, fused=True), **options)
     ids = torch.randint(model.config.vocab_size, (1, seq_len))
     batch = {"input_ids": ids, "targets": ids, "position_ids": torch.arange(seq_len)[None]}
-    return_freed_memory()
+    gc.collect()
+    return_free_memory()
     for _ in range(steps - 1):
         trainer.training_step(batch)
     before = sum(unit.network_bytes for unit in sw.stats(model).values())

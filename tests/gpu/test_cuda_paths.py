@@ -124,7 +124,7 @@ def test_whole_step_replays_from_a_cuda_graph(world_size, backend):
 def losses_and_kernels(transport):
     model, _ = cuda_twins("nccl", transport)
     optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.01), []
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profile:
         for step in range(4):
             losses.append(loss(model, dist.get_rank(), step))
             losses[-1].backward()

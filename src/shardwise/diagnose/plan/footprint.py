@@ -24,7 +24,7 @@ class Weight:
     rows: int
     columns: int  # Elements in a row.
     trainable: bool
-    users: int = 1  # A tied weight has several, and each makes a whole gradient.
+    users: int = 1  # A tied weight has several, and on a GPU each makes a whole gradient.
 
     def elements(self, shard_size: int = 1) -> int:
         """Return the size of the largest shard."""
@@ -56,6 +56,7 @@ class Footprint:
 def trace(config: Any, seq_len: int, dtype: torch.dtype, lora_rank: int | None, *, on_cpu: bool) -> Footprint:
     model = _build_on_meta(config, dtype, lora_rank)
     unclaimed = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
+    unclaimed = Counter(set(unclaimed)) if on_cpu else unclaimed
     units = [_claim(unit.parameters(), unclaimed) for unit in (*choose_units(model).values(), model)]
     return Footprint(units[-1], units[:-1], _activations(config, seq_len, dtype, lora_rank, len(units) - 1, on_cpu))
 
