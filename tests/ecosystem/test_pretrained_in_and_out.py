@@ -70,6 +70,19 @@ def test_pretrained_model_trains_like_the_reference_and_exports_as_it_came(ranks
         torch.testing.assert_close(logits(loaded), logits(original))
 
 
+def _save(folder):
+    sw.save(folder / "saved", sw.from_pretrained(folder / "in"))
+
+
+def test_config_that_holds_an_infinity_exports_offline(ranks, tmp_path):
+    config = tf.Mamba2Config(hidden_size=8, num_hidden_layers=1, num_heads=2, head_dim=8, n_groups=1, **TOKENS)
+    tf.Mamba2ForCausalLM(config).save_pretrained(tmp_path / "in")
+    ranks(2, _save, tmp_path)
+    export_checkpoint(tmp_path / "saved", tmp_path / "out")
+    assert_identical(files_of(tmp_path / "out"), files_of(tmp_path / "in"))
+    assert tf.AutoConfig.from_pretrained(tmp_path / "out").time_step_limit[1] == float("inf")
+
+
 def _from_meta(family):
     with torch.device("meta"):
         model = build(family)

@@ -1,6 +1,7 @@
 """Export a checkpoint in one process, with no ranks and no model in memory."""
 
 import importlib.util
+import json
 import math
 import os
 from typing import Any
@@ -91,5 +92,11 @@ def _transformers_skeleton(config: dict[str, Any]) -> Any:
     model_class: Any = cls
     # An implementation's name can point at code on the Hub, and plays no part in naming weights.
     settings = {key: value for key, value in config.items() if not key.endswith("_implementation")}
+    settings = json.loads(json.dumps(settings), object_hook=_special_float)
     with torch.device("meta"):
         return model_class._from_config(model_class.config_class.from_dict(settings), attn_implementation="eager")
+
+
+def _special_float(value: dict[str, Any]) -> Any:
+    """JSON has no infinity, so transformers writes {"__float__": "Infinity"}, and undoes that only for a file."""
+    return float(value["__float__"]) if value.keys() == {"__float__"} else value
