@@ -242,3 +242,22 @@ def test_full_state_dict_is_a_whole_copy_on_rank_0_only(ranks, size, options):
     first, *others = ranks(size, _full_state_dict, options)
     assert_identical(first, dict(net().state_dict()))
     assert others == [{}] * (size - 1)
+
+
+def _networks_with_one_activation():
+    def build(activation):
+        torch.manual_seed(0)
+        return nn.Sequential(*(nn.Sequential(nn.Linear(3, 3), activation) for _ in range(2)))
+
+    activation, reference = nn.Tanh(), build(nn.Tanh())
+    models = [sw.shard(build(activation)) for _ in range(2)]
+    inputs = torch.arange(6.0).view(2, 3)
+    reference(inputs).mean().backward()
+    for model in models:
+        model(inputs[dist.get_rank()]).mean().backward()
+        for parameter, expected in zip(model.parameters(), reference.parameters(), strict=True):
+            torch.testing.assert_close(parameter.grad.full_tensor(), expected.grad)
+
+
+def test_models_may_share_a_module_that_has_no_weights(ranks):
+    ranks(2, _networks_with_one_activation)

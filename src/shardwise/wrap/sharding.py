@@ -127,8 +127,12 @@ def _checked(model: nn.Module, mesh: DeviceMesh | None) -> nn.Module:
 
 
 def _is_sharded(module: nn.Module) -> bool:
-    """Also true of a module inside a unit, such as a trunk that this model shares with another."""
-    return bool(vars(module).get("_is_fsdp_managed_module")) or isinstance(module, FSDPModule)
+    """Also true of a module inside a unit, such as a trunk that this model shares with another.
+
+    A module with no weights may serve any number of models, as some libraries' activations do.
+    """
+    in_unit = bool(vars(module).get("_is_fsdp_managed_module")) and next(module.parameters(), None) is not None
+    return in_unit or isinstance(module, FSDPModule)
 
 
 def _is_split_over(parameter: Tensor, mesh: DeviceMesh | None) -> bool:
