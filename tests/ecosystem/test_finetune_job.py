@@ -13,7 +13,7 @@ import pytest
 import torch
 import transformers
 from support.command_line import COMMAND, shardwise, shardwise_here
-from support.tiny_lm import save_tiny_lm
+from support.tiny_lm import save_tiny_lm, tiny_tokenizer
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.testing import assert_close
 from torch.utils.data import default_collate
@@ -172,6 +172,24 @@ def test_lora_on_chats_resumes_and_loads_in_peft_and_in_plain_transformers(ranks
     assert tokenizer.apply_chat_template(chats[0][:1], tokenize=False, add_generation_prompt=True).endswith(
         "Assistant:\n"
     )
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape"),
+    [("phimoe", {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 3}), ("mamba", {})],
+)
+def test_lora_leaves_out_layers_that_are_linear_in_name_only(ranks, flags, tmp_path, kind, shape):
+    shape = shape | {"vocab_size": 258, "hidden_size": 8, "intermediate_size": 16, "num_hidden_layers": 2}
+    load, folder = transformers.AutoModelForCausalLM.from_pretrained, tmp_path / kind
+    transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **shape)).save_pretrained(
+        folder
+    )
+    tiny_tokenizer().save_pretrained(folder)
+    ranks(2, run, flags, model=str(folder), lora_rank=2, steps=1)
+    ids = torch.arange(2, 12)[None]
+    merged = load(flags["out"] / "model")(ids).logits
+    assert_close(peft.PeftModel.from_pretrained(load(folder), flags["out"] / "adapter")(ids).logits, merged)
+    assert not torch.equal(load(folder)(ids).logits, merged)
 
 
 @pytest.mark.parametrize(

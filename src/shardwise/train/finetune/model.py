@@ -51,12 +51,25 @@ def with_lora(model: nn.Module, rank: int) -> nn.Module:
         r=rank,
         lora_alpha=2 * rank,
         target_modules="all-linear",
+        exclude_modules=_unfit_for_lora(model) or None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
     )
     try:
         return peft.get_peft_model(model, config)
     except ValueError as error:
         raise DataError(f"--lora-rank cannot be used with {type(model).__name__}: {error}") from error
+
+
+def _unfit_for_lora(model: nn.Module) -> list[str]:
+    """Linear layers in name only: a router that returns its choices too, and a weight that Mamba's kernels read."""
+    names = []
+    for name, module in model.named_modules():
+        kind = type(module).__name__
+        if isinstance(module, nn.Linear) and kind.endswith("Router"):
+            names.append(name)
+        elif kind.endswith("Mixer") and hasattr(module, "conv1d") and hasattr(module, "out_proj"):
+            names.append(f"{name}.out_proj")
+    return names
 
 
 def count_targets(batch: Batch) -> int:
