@@ -169,6 +169,21 @@ def test_non_finite_step_on_one_rank_changes_nothing_on_any(ranks, where, option
     assert ranks(2, poisoned_step, where, **options) == [steps] * 2
 
 
+def statistics_after(batches):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3), nn.Linear(3, 1))
+    trainer = sw.Trainer(model, squared_error, on_non_finite="skip")
+    for batch in batches:
+        trainer.training_step(batch, batch)
+    return dict(model.named_buffers())
+
+
+def test_skipped_step_leaves_no_trace_in_running_statistics(ranks):
+    good = samples(3)[:]
+    bad = (good[0] * math.nan, good[1])
+    assert_close(ranks(2, statistics_after, [good, bad, good]), ranks(2, statistics_after, [good, good]))
+
+
 def with_spare_weight():
     model = network()
     model[1].spare = nn.Parameter(torch.ones(3))
@@ -232,6 +247,8 @@ def misuse():
     refused(ValueError, "count_fn must return", count_fn=lambda batch: -1)
     refused(TypeError, r"loss_fn must take \(model, batch\)", loss_fn=nn.MSELoss())
     refused(TypeError, r"mean loss.*shape \(2, 1\)", loss_fn=lambda model, batch: model(batch[0]))
+    scale = nn.Parameter(torch.ones(()))
+    refused(sw.UsageError, r"shape \(\) that is not in the model", optimizer=lambda own: torch.optim.SGD([*own, scale]))
     partly = network()
     sw.fully_shard(partly[1])
     refused(sw.UsageError, "0.weight lies in no unit", partly)

@@ -4,6 +4,8 @@ import functools
 import os
 import random
 import signal
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ import torch.distributed as dist
 from support.regression import network, samples, squared_error, weights
 from torch.optim.lr_scheduler import MultiStepLR
 from torch.testing import assert_close
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
 import shardwise as sw
 
@@ -97,5 +99,88 @@ def test_resume_that_would_skip_samples_is_refused(ranks, tmp_path):
 
 
 def test_failed_background_save_is_raised_on_every_rank(ranks, tmp_path):
+    (tmp_path / ".step-1.partial").touch()
+    ranks(2, refused, sw.CheckpointError, "step-1.partial", tmp_path, 6, save_every=1)
+
+
+def fit_without_a_way_to_save(folder):
+    def odd_schedule(optimizer):
+        schedule = MultiStepLR(optimizer, [2])
+        schedule.shape = lambda step: step
+        return schedule
+
+    for error, message, options in [
+        (sw.CheckpointError, "Not a directory", {"checkpoint_dir": folder / "file" / "checkpoints"}),
+        (TypeError, "shape", {"checkpoint_dir": folder, "lr_schedule": odd_schedule}),
+    ]:
+        trainer = sw.Trainer(network(), squared_error, **options)
+        with pytest.raises(error, match=message):
+            trainer.fit(sw.Batches(samples(8), 4))
+        assert trainer.steps_done == 0
+
+
+def test_run_that_could_not_be_saved_stops_before_its_first_step(ranks, tmp_path):
     (tmp_path / "file").touch()
-    ranks(2, refused, sw.CheckpointError, "file", tmp_path / "file" / "checkpoints", 6, save_every=1)
+    ranks(2, fit_without_a_way_to_save, tmp_path)
+
+
+def fit_twice_under_home(home):
+    with mock.patch.dict(os.environ, HOME=str(home)):
+        return [len(train("~/run", steps, save_every=1, keep_last=1)[0]) for steps in (2, 3)]
+
+
+def test_folder_under_a_tilde_is_resumed_from_and_pruned(ranks, tmp_path):
+    assert ranks(2, fit_twice_under_home, tmp_path)[0] == [2, 1]
+    assert saved(tmp_path / "run") == ["step-3"]
+
+
+def fit_in_a_thread(folder):
+    with ThreadPoolExecutor(1) as pool:
+        return len(pool.submit(train, folder, 2).result()[0])
+
+
+def test_fit_saves_outside_the_main_thread(ranks, tmp_path):
+    assert ranks(2, fit_in_a_thread, tmp_path) == [2, 2]
+
+
+def loader_of(kind):
+    data, generator = samples(12, dist.get_rank()), torch.Generator().manual_seed(7)
+    if kind == "generator":
+        return DataLoader(data, 4, shuffle=True, generator=generator)
+    if kind == "sampler":
+        return DataLoader(data, batch_sampler=BatchSampler(RandomSampler(data, generator=generator), 4, False))
+    return DataLoader(data, 4, shuffle=True, num_workers=1, persistent_workers=True, multiprocessing_context="fork")
+
+
+def losses_in_parts(kind, folder, ends):
+    losses = []
+    for end in ends:
+        if folder or not losses:
+            trainer, loader = sw.Trainer(network(), squared_error, checkpoint_dir=folder), loader_of(kind)
+        losses += [result.loss for result in trainer.fit(loader, **end)]
+    return losses
+
+
+@pytest.mark.parametrize("kind", ["generator", "sampler", "persistent workers"])
+def test_loader_keeps_its_order_wherever_it_draws_it_from(ranks, tmp_path, kind):
+    expected = ranks(2, losses_in_parts, kind, None, [{"steps": 8}])[0]
+    for folder in (None, tmp_path):
+        ends = [{"steps": 1}, {"steps": 4}, {"epochs": 2}, {"steps": 8}]
+        assert ranks(2, losses_in_parts, kind, folder, ends)[0] == expected
+
+
+def resume_with_other_loaders(folder):
+    def fit(size, batch_size, steps):
+        sw.Trainer(network(), squared_error, checkpoint_dir=folder).fit(
+            DataLoader(samples(size), batch_size), steps=steps
+        )
+
+    fit(12, 4, steps=1)
+    with pytest.raises(sw.DataError, match=r"batches of 4 .*batches of 6 "):
+        fit(12, 6, steps=2)
+    with pytest.raises(sw.DataError, match=r"from 12 samples.*from 13 samples"):
+        fit(12 + dist.get_rank(), 4, steps=2)
+
+
+def test_loader_that_changed_on_any_rank_is_refused_on_all(ranks, tmp_path):
+    ranks(2, resume_with_other_loaders, tmp_path)

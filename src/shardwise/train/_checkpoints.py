@@ -3,6 +3,7 @@
 import logging
 import re
 import shutil
+import tempfile
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,9 @@ import torch
 from torch import nn
 
 from shardwise.checkpoint import load, save
+from shardwise.checkpoint.folders import make_folder
+from shardwise.checkpoint.together import together
+from shardwise.checkpoint.values import encode
 from shardwise.coordinator import meet
 from shardwise.errors import CheckpointError
 
@@ -57,6 +61,14 @@ class CheckpointFolder:
         if failures:
             raise failures[0]
         return None
+
+    def check_can_save(self, extra: dict[str, Any]) -> None:
+        """Raise now what the first save would raise after hours of training."""
+        with together(f"preparing to save in {self._folder}"):
+            encode(extra, ("extra",), lambda *_: "")
+            if self._rank == 0:
+                make_folder(self._folder)
+                tempfile.TemporaryFile(dir=self._folder).close()
 
     def start_save(self, step: int, extra: dict[str, Any]) -> None:
         self.finish_save()

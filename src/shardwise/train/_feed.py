@@ -1,13 +1,13 @@
 """Deal training data out to ranks step by step, from a position that a checkpoint can hold."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import default_collate
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from shardwise.coordinator import meet
 from shardwise.train import _random_state
@@ -60,6 +60,7 @@ class Position:
     offset: int = 0  # samples of `Batches`; steps of any other iterable
     order: str = ""  # what `offset` refers to
     random_at_start: RandomState | None = None  # a shuffling DataLoader draws its order from this
+    generators: list[Any] | None = None  # or from generators of its own: their states when the epoch started
 
 
 Data = Batches | Iterable[Any]
@@ -69,7 +70,26 @@ def order_of(data: Data, accumulate: int, world: World) -> str:
     """Words that are equal for two feeds only if an offset into one means the same in the other."""
     if isinstance(data, Batches):
         return f"{len(data.dataset)} samples " + (f"shuffled with seed {data.seed}" if data.shuffle else "in order")
-    return f"each rank's own batches, {accumulate} per step on {world.size} rank(s)"
+    sizes = ""
+    if isinstance(data, DataLoader):
+        size = getattr(data.batch_sampler, "batch_size", None)
+        sizes = f" of {size}" if size else ""
+        if isinstance(data.dataset, Sized) and not isinstance(data.dataset, IterableDataset):
+            sizes += f" from {len(data.dataset)} samples"
+    return f"each rank's own batches{sizes}, {accumulate} per step on {world.size} rank(s)"
+
+
+def generator_states(data: Data) -> list[Any]:
+    return [generator.get_state().numpy() for generator in _generators(data)]
+
+
+def start_persistent_workers(data: Data, device: torch.device) -> None:
+    """Starting them draws a seed, which would give whichever epoch a process reads first another order."""
+    if isinstance(data, DataLoader) and data.persistent_workers and not isinstance(data.dataset, IterableDataset):
+        random, generators = _random_state.capture(device), generator_states(data)
+        iter(data)
+        _random_state.restore(random, device)
+        _set_generators(data, generators)
 
 
 def rest_of_epoch(data: Data, accumulate: int, position: Position, world: World, skip: bool) -> Iterator[list[Any]]:
@@ -99,13 +119,30 @@ def _deal(data: Batches, position: Position, world: World) -> Iterator[list[Any]
         yield batches
 
 
+def _parts(data: Data) -> list[Any]:
+    """A loader, and whatever in it may decide the order."""
+    parts = [data, *(getattr(data, name, None) for name in ("dataset", "sampler", "batch_sampler"))]
+    return [*parts, *(getattr(part, "sampler", None) for part in parts[1:])]
+
+
+def _generators(data: Data) -> list[torch.Generator]:
+    found = (getattr(part, "generator", None) for part in _parts(data))
+    return list(dict.fromkeys(generator for generator in found if isinstance(generator, torch.Generator)))
+
+
+def _set_generators(data: Data, states: list[Any]) -> None:
+    for generator, state in zip(_generators(data), states, strict=False):
+        generator.set_state(torch.from_numpy(state))
+
+
 def _seek(data: Iterable[Any], accumulate: int, position: Position, device: torch.device, skip: bool) -> Iterator[Any]:
-    for part in (data, *(getattr(data, name, None) for name in ("dataset", "sampler", "batch_sampler"))):
-        if part is not None and hasattr(part, "set_epoch"):
+    for part in _parts(data):
+        if hasattr(part, "set_epoch"):
             part.set_epoch(position.epoch)
+    _set_generators(data, position.generators or [])
     now = _random_state.capture(device)
     if not position.offset or position.random_at_start is None:
-        position.random_at_start = now
+        position.random_at_start, position.generators = now, generator_states(data)
         return iter(data)
     if isinstance(data, Iterator) and not skip:
         return data

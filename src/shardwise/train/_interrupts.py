@@ -1,6 +1,7 @@
 """Hold SIGTERM and Ctrl-C back until a step is whole."""
 
 import signal
+import threading
 from types import FrameType
 from typing import Any
 
@@ -13,7 +14,8 @@ class Interrupts:
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> "Interrupts":
-        self._previous = {number: signal.signal(number, self._note) for number in (signal.SIGINT, signal.SIGTERM)}
+        if threading.current_thread() is threading.main_thread():  # No other thread gets signals.
+            self._previous = {number: signal.signal(number, self._note) for number in (signal.SIGINT, signal.SIGTERM)}
         return self
 
     def __exit__(self, *exception: object) -> None:

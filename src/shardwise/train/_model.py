@@ -38,14 +38,19 @@ def sharded(model: nn.Module, optimizer: OptimizerSource, shard_options: dict[st
 
 
 def build_optimizer(model: nn.Module, source: OptimizerSource) -> Optimizer:
-    if isinstance(source, Optimizer):
-        return source
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if source is None:
         return torch.optim.AdamW(parameters, fused=all(parameter.is_floating_point() for parameter in parameters))
-    optimizer = source(parameters)
+    optimizer = source if isinstance(source, Optimizer) else source(parameters)
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"optimizer must return a torch.optim.Optimizer, got {type(optimizer).__name__}")
+    own = set(model.parameters())
+    for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
+        if parameter not in own:
+            raise UsageError(
+                f"optimizer has a parameter of shape {tuple(parameter.shape)} that is not in the model, so the Trainer "
+                "would not average, clip or save it. Make it part of the model, and build the optimizer after sharding."
+            )
     return optimizer
 
 

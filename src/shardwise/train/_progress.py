@@ -8,9 +8,18 @@ from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler
 
+from shardwise.coordinator import meet
 from shardwise.errors import CheckpointError, DataError
 from shardwise.train import _random_state
-from shardwise.train._feed import Batches, Data, Position, order_of, rest_of_epoch
+from shardwise.train._feed import (
+    Batches,
+    Data,
+    Position,
+    generator_states,
+    order_of,
+    rest_of_epoch,
+    start_persistent_workers,
+)
 from shardwise.train._random_state import RandomState
 from shardwise.world import World
 
@@ -70,15 +79,10 @@ class Progress:
         if isinstance(data, Batches) and accumulate != 1:
             raise ValueError("accumulate does not apply to Batches: set its batch_size and micro_batch_size")
         order = order_of(data, accumulate, self._world)
+        start_persistent_workers(data, self._world.device)
         while self.steps < (steps or math.inf) and self.position.epoch < (epochs or math.inf):
             resumed = self._resumed_random is not None
-            if self.position.offset and order != self.position.order:
-                if resumed:
-                    raise DataError(
-                        f"The checkpoint stopped partway through {self.position.order}, but fit was given {order}, so "
-                        "samples would be skipped or repeated. Resume with the same data; shardwise.Batches does so at "
-                        "any world size."
-                    )
+            if not self._goes_on_with(order, resumed):
                 self.position = Position(self.position.epoch)
             self.take_up_random_state()
             reading = self.position = dataclasses.replace(self.position, order=order)
@@ -93,4 +97,18 @@ class Progress:
                     f"The training data gave no batch on any rank in epoch {reading.epoch + 1}. "
                     "It is empty, or an iterator that has been used up."
                 )
-            self.position = Position(reading.epoch + 1)
+            self.position = Position(reading.epoch + 1, order=order, generators=generator_states(data))
+
+    def _goes_on_with(self, order: str, resumed: bool) -> bool:
+        """Whether the position applies to data of this order. One rank's data may change alone, so the ranks meet."""
+        if not (self.position.offset or resumed):
+            return False  # A new epoch, and the loader's generators are wherever their owner wants them.
+        change = None if order == self.position.order else [self.position.order, order]
+        change = next(filter(None, meet("finding the place in the training data", change)), None)
+        if change and resumed and self.position.offset:
+            raise DataError(
+                f"The checkpoint stopped partway through {change[0]}, but fit was given {change[1]}, so "
+                "samples would be skipped or repeated. Resume with the same data; shardwise.Batches does so at "
+                "any world size."
+            )
+        return not change

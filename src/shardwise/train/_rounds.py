@@ -5,10 +5,9 @@ zero: one of its own, or another rank's if it has none. So it needs no made-up i
 step would not have touched anyway.
 """
 
-import contextlib
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,20 +49,20 @@ def plan_rounds(what: str, batches: Sequence[Any], count_fn: Callable[[Any], Any
     return rounds + [Round(spare, 0, 0)] * (max(map(len, everyone)) - len(rounds))
 
 
-@contextlib.contextmanager
-def buffers_restored(model: nn.Module) -> Iterator[None]:
-    """Undo what a repeated batch does to running statistics."""
-    kept = [
-        (module, name, buffer, buffer.clone())
-        for module in model.modules()
-        for name, buffer in module.named_buffers(recurse=False)
-    ]
-    try:
-        yield
-    finally:
-        with torch.no_grad():
-            for module, name, buffer, value in kept:
-                setattr(module, name, buffer.copy_(value))
+class KeptBuffers:
+    """The buffers as they are now, to undo what a repeated or a skipped batch does to running statistics."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._kept = [
+            (module, name, buffer, buffer.clone())
+            for module in model.modules()
+            for name, buffer in module.named_buffers(recurse=False)
+        ]
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        for module, name, buffer, value in self._kept:
+            setattr(module, name, buffer.copy_(value))
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from shardwise.checkpoint.folders import as_path
 from shardwise.coordinator import meet
 from shardwise.errors import DataError, ShardwiseError, UsageError
 from shardwise.fsdp import no_sync, reshard_all
@@ -25,7 +26,7 @@ from shardwise.train._interrupts import Interrupts
 from shardwise.train._model import OptimizerSource, build_optimizer, is_replicated, local_tensors, sharded
 from shardwise.train._outcomes import NonFiniteError, StepResult
 from shardwise.train._progress import Progress
-from shardwise.train._rounds import Means, Tally, buffers_restored, plan_rounds
+from shardwise.train._rounds import KeptBuffers, Means, Tally, plan_rounds
 from shardwise.train._step_in_backward import StepInBackward
 from shardwise.world import init
 
@@ -43,7 +44,8 @@ class Trainer:
         lr_schedule: Builds a torch scheduler from the optimizer. It advances once per step.
         count_fn: How many samples or tokens a batch's loss is the mean of. By default, its first tensor's length.
         max_grad_norm: Clip the gradient to this norm.
-        on_non_finite: "raise" a NonFiniteError, or "skip" the step. The weights stay as they were either way.
+        on_non_finite: "raise" a NonFiniteError, or "skip" the step and what it did to buffers. The weights stay as
+            they were either way.
         step_in_backward: Update each unit as its gradient arrives, and free that gradient. No global norm exists then.
         ema_decay: Keep an average of the weights in `ema.module`.
         checkpoint_dir: Resume from the newest whole checkpoint there, and save there: every `save_every` steps in the
@@ -102,11 +104,12 @@ class Trainer:
         self._save_every = save_every
         self._progress = Progress(self.world, self.scheduler)
         self._means: Means | None = None
+        self._buffers_before_step: KeptBuffers | None = None
         self._checkpoints = None
         if checkpoint_dir is not None:
             models = {"model": self.model} | ({"ema": self.ema.module} if self.ema else {})
             self._checkpoints = CheckpointFolder(
-                Path(checkpoint_dir), keep_last, self.world.rank, models, self.optimizer
+                as_path(checkpoint_dir), keep_last, self.world.rank, models, self.optimizer
             )
             if (saved := self._checkpoints.load_newest()) is not None:
                 self._progress.resume(saved)
@@ -179,6 +182,8 @@ class Trainer:
         results = []
         with Interrupts() if self._checkpoints else contextlib.nullcontext(Interrupts()) as interrupts:
             for micro_batches in self._progress.read(data, accumulate, steps, epochs):
+                if self._checkpoints and not results:
+                    self._checkpoints.check_can_save(self._progress.state())
                 results.append(self.training_step(*micro_batches))
                 if on_step:
                     on_step(results[-1])
@@ -244,11 +249,13 @@ class Trainer:
     def _accumulate(self, micro_batches: Sequence[Any]) -> Means:
         self._progress.take_up_random_state()
         rounds = plan_rounds("Trainer's forward and backward", micro_batches, self._count_fn)
+        if self._on_non_finite == "skip" and self._buffers_before_step is None:
+            self._buffers_before_step = KeptBuffers(self.model)
         tally = Tally()
         for number, turn in enumerate(rounds, start=1):
             with contextlib.ExitStack() as contexts:
                 if not turn.count:
-                    contexts.enter_context(buffers_restored(self.model))
+                    contexts.callback(KeptBuffers(self.model).restore)
                 if number < len(rounds) and self._defer_reduces:
                     contexts.enter_context(no_sync(self.model))
                 last = number == len(rounds) and self._step_in_backward
@@ -261,11 +268,14 @@ class Trainer:
 
     def _step(self, started: float) -> StepResult:
         means, self._means = self._means or Means(math.nan, 0, {}), None
+        buffers, self._buffers_before_step = self._buffers_before_step, None
         reshard_all(self.model)
         norm = None if self._step_in_backward else clip_grad_norm_(self.model, self._max_grad_norm).item()
         finite = math.isfinite(norm or 0) and (math.isfinite(means.loss) or not means.count)
         if not finite:
             self.model.zero_grad()
+            if buffers:
+                buffers.restore()  # A running statistic that has taken in one NaN keeps it for ever.
             if self._on_non_finite == "raise":
                 raise NonFiniteError(
                     f"Step {self.steps_done + 1} has loss {means.loss:.4g} and gradient norm {norm}, "
