@@ -135,7 +135,11 @@ def test_changed_data_or_settings_are_named_and_change_nothing(ranks, flags, tmp
     ranks(2, refused, "holds 3 steps already", flags, steps=2)
     with OutFolder(flags["out"]).locked():
         ranks(2, refused, r"Another job \(process \d+ on .*\) is writing to", flags)
+    shutil.rmtree(flags["out"] / "checkpoints")
+    ranks(2, refused, "holds a trained model but no checkpoint", flags, steps=1)
     assert (flags["out"] / "metrics.jsonl").read_text() == before
+    (flags["out"] / "run.json").write_text('{"format": 1}')
+    ranks(2, refused, "run.json is damaged", flags)
     (flags["out"] / "run.json").unlink()
     ranks(2, refused, "model exists, but no run.json", flags)
 

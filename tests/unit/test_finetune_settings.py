@@ -64,3 +64,8 @@ def test_run_ends_at_the_first_of_steps_and_epochs(steps, epochs, total):
 def test_manual_lists_every_flag():
     manual = (Path(__file__).parents[2] / "docs/training.md").read_text(encoding="utf-8")
     assert [name for name in FIELDS if f"`{flag(name)}`" not in manual] == []
+
+
+def test_model_folder_may_start_with_a_tilde(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert read_settings({"model": "~/tuned", "data": "notes.txt", "out": "run"}).model == str(tmp_path / "tuned")

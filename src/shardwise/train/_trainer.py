@@ -179,7 +179,7 @@ class Trainer:
         if steps is None and epochs is None:
             epochs = self.epochs_done + 1
         self.train()
-        results = []
+        results: list[StepResult] = []
         with Interrupts() if self._checkpoints else contextlib.nullcontext(Interrupts()) as interrupts:
             for micro_batches in self._progress.read(data, accumulate, steps, epochs):
                 if self._checkpoints and not results:

@@ -19,9 +19,11 @@ def read_log(path: Path) -> Iterator[Line]:
     with path.open(encoding="utf-8", errors="replace") as file:
         for text in file:
             try:
-                yield json.loads(text)
+                line = json.loads(text)
             except ValueError:
                 continue  # A line that a kill cut short. Its step is taken again.
+            if isinstance(line, dict) and "step" in line:
+                yield line
 
 
 class Logs:

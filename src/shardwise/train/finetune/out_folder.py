@@ -84,7 +84,16 @@ class OutFolder:
             raise DataError(f"{record} is damaged ({error}). Restore it, or choose another --out.") from error
         if not isinstance(earlier, dict) or earlier.get("format") != _FORMAT:
             raise DataError(f"{record} was not written by this release of shardwise. Choose another --out.")
-        return earlier if results or saved_steps(self.checkpoints) else None
+        if not {"settings", "inputs", "total_steps"} <= earlier.keys():
+            raise DataError(f"{record} is damaged (it lacks a part). Restore it, or choose another --out.")
+        if saved_steps(self.checkpoints):
+            return earlier
+        if results:
+            raise DataError(
+                f"{self.path} holds a trained model but no checkpoint to resume from, and starting afresh would "
+                f"replace it. Choose another --out; to train on, add --model {self.path / 'model'}."
+            )
+        return None
 
     def claim(self, settings: dict[str, Any], inputs: dict[str, dict[str, str]], total_steps: int) -> None:
         """Record this run, unless it would mix with another. `inputs` gives each one's name and digest."""

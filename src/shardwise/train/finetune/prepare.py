@@ -154,8 +154,8 @@ def _first_line(error: Exception) -> str:
 def _read_index(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_text(encoding="utf-8")))
-    except (FileNotFoundError, ValueError):
-        return {}
+    except (FileNotFoundError, ValueError, TypeError):
+        return {}  # The tokens are made again.
 
 
 def _file_digest(path: Path) -> str:

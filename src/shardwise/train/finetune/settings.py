@@ -6,6 +6,7 @@ import codecs
 import dataclasses
 import difflib
 import math
+import os
 import sys
 from collections.abc import Mapping
 from dataclasses import MISSING, dataclass
@@ -153,4 +154,6 @@ def _checked(name: str, value: Any, where: str) -> Any:
         if (choice := str(value).strip().lower().replace("-", "_")) not in choices:
             raise DataError(f"{where} must be one of {', '.join(choices)}, not {value!r}.")
         return choice
+    if name == "model":  # No shell has seen a value from the config file.
+        return os.path.expanduser(value)
     return Path(value).expanduser() if kind is Path else value
