@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from shardwise.checkpoint.hub_format import is_instance
 from shardwise.checkpoint.names import original_class, original_name
+from shardwise.errors import CheckpointError
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ def merged_recipes(model: nn.Module, base: nn.Module, names: list[str]) -> dict[
     merged_away: set[str] = set()
     for path, layer in _adapted_layers(base, prefix):
         inputs = [name for name in names if name.startswith(path)]
+        _require_indices(layer, path, inputs)
         merged_away.update(inputs)
         for leaf in _innermost(layer).state_dict():
             recipes[path + leaf] = _merging(layer, path, leaf, inputs)
@@ -54,6 +56,17 @@ def merged_recipes(model: nn.Module, base: nn.Module, names: list[str]) -> dict[
         raise ValueError("merge=True needs a model with peft adapters that change weights, such as LoRA")
     kept = {name: Recipe.copy_of(name) for name in names if name.startswith(prefix) and name not in merged_away}
     return {name.removeprefix(prefix): recipe for name, recipe in (kept | recipes).items()}
+
+
+def _require_indices(layer: nn.Module, path: str, stored: list[str]) -> None:
+    """A checkpoint lacks non-persistent buffers, and indexing by one on the meta device silently does nothing."""
+    for name, buffer in layer.named_buffers(prefix=path.removesuffix(".")):
+        is_base = not {"base_layer", "original_module", "modules_to_save"}.isdisjoint(name.split("."))
+        if buffer.is_meta and not buffer.is_floating_point() and not is_base and name not in stored:
+            raise CheckpointError(
+                f"merging this adapter needs {name!r}, which no checkpoint holds. "
+                "Build the model, then call shardwise.load() and shardwise.export()."
+            )
 
 
 def _as_prefix(name: str) -> str:

@@ -18,6 +18,8 @@ from shardwise.wrap.stand_ins import StandIns
 from shardwise.wrap.units import children_first
 from shardwise.wrap.weights import Pieces, Weight
 
+_ADAPT_REAL_WEIGHTS = "Load the base model with transformers, add the adapter, and then call shard()."
+
 
 def initialise(
     model: nn.Module, weights: list[Weight], pieces: Pieces, init_fn: Callable[[nn.Module], object] | None
@@ -56,6 +58,7 @@ def initialise(
         raise UsageError(
             f"nothing initialised {listed(unset)}, which the model has on the meta device. Set each in its module's "
             "reset_parameters(), or pass init_fn, or create it with device='cpu'."
+            + (f" For an adapter's: {_ADAPT_REAL_WEIGHTS}" if _peft_configs(model) else "")
         )
 
 
@@ -102,7 +105,11 @@ def _transformers_owners(module: nn.Module, owner: Any) -> dict[nn.Module, Any]:
     owner = module if is_transformers_model(module) else owner
     owners = {module: owner}
     for child in module.children():
-        owners |= _transformers_owners(child, owner)
+        # A wrapper may refer to a module of the model inside it, as peft does to the embedding.
+        owners |= {
+            inner: owners.get(inner) if its_owner is None else its_owner
+            for inner, its_owner in _transformers_owners(child, owner).items()
+        }
     return owners
 
 
@@ -115,9 +122,18 @@ def _transformers_init(owner: Any, module: nn.Module) -> None:
 
 def _reset_lora(model: nn.Module, layer: Any) -> None:
     """An adapter must start as no change at all, which its inner layers' own initialisers do not know."""
-    configs: dict[str, Any] = next((vars(m)["peft_config"] for m in model.modules() if "peft_config" in vars(m)), {})
+    configs = _peft_configs(model)
     for adapter in layer.r:
-        layer.reset_lora_parameters(adapter, configs[adapter].init_lora_weights if adapter in configs else True)
+        method = configs[adapter].init_lora_weights if adapter in configs else True
+        if is_instance(layer, "peft.tuners.adalora.layer", "AdaLoraLayer"):
+            raise UsageError(f"AdaLoRA cannot start on the meta device. {_ADAPT_REAL_WEIGHTS}")
+        if isinstance(method, str) and method.lower() not in ("gaussian", "eva"):
+            raise UsageError(f"init_lora_weights={method!r} cannot start on the meta device. {_ADAPT_REAL_WEIGHTS}")
+        layer.reset_lora_parameters(adapter, method)
+
+
+def _peft_configs(model: nn.Module) -> dict[str, Any]:
+    return next((vars(m)["peft_config"] for m in model.modules() if "peft_config" in vars(m)), {})
 
 
 @contextmanager

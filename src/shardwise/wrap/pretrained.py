@@ -18,7 +18,7 @@ from shardwise.checkpoint.arrays import StoredArray
 from shardwise.checkpoint.boxes import Box
 from shardwise.checkpoint.names import listed
 from shardwise.checkpoint.together import together
-from shardwise.errors import CheckpointError
+from shardwise.errors import CheckpointError, UsageError
 from shardwise.world import init
 from shardwise.wrap.options import Options
 from shardwise.wrap.renaming import Match, match_names, worth_reporting
@@ -177,7 +177,13 @@ def _equal(one: Match, other: Match) -> bool:
 
 
 def _adapted(model: nn.Module, adapt: Callable[[Any], nn.Module], readers: dict[torch.Tensor, Reader]) -> nn.Module:
-    model = adapt(model)
+    try:
+        model = adapt(model)
+    except RuntimeError as error:
+        raise UsageError(
+            f"adapt failed on the model, which is on the meta device and has no values yet: {error} "
+            "If it needs them, as PiSSA does, load the model with transformers, adapt it, and then call shard()."
+        ) from error
     if not isinstance(model, nn.Module):
         raise TypeError(f"adapt must return the model to shard, not {type(model).__name__}")
     state = model.state_dict(keep_vars=True)
