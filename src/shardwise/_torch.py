@@ -310,7 +310,8 @@ class Lookup:
 
     def rows(self, gradient: Tensor) -> Tensor:
         """The weight's gradient, as a sparse tensor."""
-        sparse = torch.ops.aten.embedding_backward(gradient, self.indices, self.row_count, self.padding, False, True)
+        indices, gradient = self.indices.reshape(-1), gradient.reshape(self.indices.numel(), gradient.shape[-1])
+        sparse = torch.ops.aten.embedding_backward(gradient, indices, self.row_count, self.padding, False, True)
         return cast(Tensor, sparse.coalesce())
 
 

@@ -1,5 +1,7 @@
 """A tied embedding's rows bypass autograd's sum. Nobody may be able to tell, except by the memory."""
 
+import functools
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -102,3 +104,14 @@ def operators_in_backward(embedding):
 def test_lookup_makes_no_whole_gradient(ranks, embedding):
     for names in ranks(2, operators_in_backward, embedding):
         assert "mm" in names and "embedding_dense_backward" not in names
+
+
+def odd_lookups():
+    model, reference = twins(Tied, shard_block, mp_policy=sw.MixedPrecisionPolicy(torch.float16, torch.float32))
+    train_both(model, reference, functools.partial(loss, path="twice"), steps=1, rtol=0.02, atol=0.01)
+    for indices in (torch.tensor(3), torch.zeros(0, dtype=torch.long), torch.tensor([[1, 2], [3, 1]]).int().t()):
+        check(lambda: Tied(padding_idx=2), shard_block, lambda model, rank, _, i=indices: model(i + rank).sum() / 10)
+
+
+def test_lookups_may_be_repeated_in_half_precision_or_have_any_shape(ranks):
+    ranks(2, odd_lookups)

@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 import transformers
 import transformers.models.llama.modeling_llama
+from support import parity
 from support.clients import VOCAB, assert_trains_like_twin, image_loss, shard_blocks, text_loss, tiny
 
 import shardwise as sw
@@ -128,3 +129,19 @@ def test_save_pretrained_of_a_full_state_dict_loads_under_the_original_class(ran
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     assert loaded.config.architectures == ["LlamaForCausalLM"]
     torch.testing.assert_close(loaded.state_dict(), expected)
+
+
+def layer_drop():
+    shape = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 3, "num_attention_heads": 2}
+    front = {"conv_dim": (4,), "conv_stride": (2,), "conv_kernel": (3,), "num_conv_pos_embedding_groups": 2}
+    config = transformers.Wav2Vec2Config(**shape, **front, layerdrop=0.5, apply_spec_augment=False)
+
+    def loss(model, rank, step):
+        torch.manual_seed(10 * step + rank)
+        return model(torch.randn(2, 20)).last_hidden_state[..., 0].square().mean()
+
+    parity.check(lambda: transformers.Wav2Vec2Model(config).train(), sw.shard, loss, rtol=1e-3, atol=1e-5)
+
+
+def test_speech_encoder_drops_the_layers_that_it_would_unsharded(ranks):
+    ranks(2, layer_drop)

@@ -4,8 +4,11 @@ Fused optimizers and `.data` move no version counter, so nothing here decides wh
 and gathers afresh. It looks at identities, pointers and flags.
 """
 
+from collections.abc import Sequence
+
 import torch
 
+from shardwise import _torch
 from shardwise.engine.bundle import Bundle, Lease
 from shardwise.engine.parameters import ShardedParameter
 from shardwise.errors import UsageError
@@ -52,6 +55,7 @@ def follow_flags(bundle: Bundle) -> None:
         sharded, gathered = slot.sharded, slot.gathered
         assert gathered is not None
         if sharded.requires_grad != slot.trainable or gathered.requires_grad != slot.trainable:
+            bundle.ledger.check_regroupable()
             slot.set_trainable(not slot.trainable)
             regroup = True
         if sharded._version != slot.version:
@@ -64,6 +68,13 @@ def follow_flags(bundle: Bundle) -> None:
     if edited:
         bundle.note_versions()
         bundle.distrust_gathered()
+
+
+def refuse_edited_shards(bundles: Sequence[Bundle]) -> None:
+    """After a forward. A parameter notices most edits itself, but not those through `detach()`."""
+    with _torch.no_torch_function():
+        for slot in [slot for bundle in bundles for slot in bundle.slots if slot.sharded._version != slot.version]:
+            slot.check_editable(in_place=True)
 
 
 def start_afresh(bundle: Bundle) -> None:

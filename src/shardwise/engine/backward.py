@@ -5,6 +5,7 @@ with every other that does not enclose that one or lie within it. This only deci
 the result: reduces add up, leftover gradients are swept at the end, and a weight is gathered again if need be.
 """
 
+import weakref
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -19,6 +20,8 @@ from shardwise.engine.scopes import Scope, describe
 from shardwise.engine.unit import Unit, all_units
 from shardwise.errors import UsageError
 
+_live_traces: "weakref.WeakSet[Trace]" = weakref.WeakSet()
+
 
 @dataclass(eq=False)
 class Trace:
@@ -28,6 +31,9 @@ class Trace:
     root: Unit
     callers: tuple[Unit, ...]
     is_counted: bool = False
+
+    def __post_init__(self) -> None:
+        _live_traces.add(self)
 
     def is_near(self, other: Unit) -> bool:
         return other is self.unit or other in self.callers or other in self.unit.inner or self.unit in other.inner
@@ -112,6 +118,9 @@ class Backward(Scope):
         for bundle in unit.bundles:
             if bundle.users or bundle.route is None:
                 continue
+            # A recomputation may be cut short before its own check.
+            if bundle.aliases:
+                bundle.check_unedited()
             _end_lease(bundle)
             bundle.crew.reduce(bundle)
             with _torch.no_torch_function():
@@ -140,11 +149,18 @@ class Backward(Scope):
                 if bundle.ledger.has_gradient or bundle.ledger.deferred:
                     bundle.crew.reduce(bundle)
                 bundle.calls_ahead = 0
+            self._count_calls_still_ahead()
             self.close()
             Backward.current = Backward.latest = None
         except BaseException as error:
             self.fail(error)
             raise
+
+    def _count_calls_still_ahead(self) -> None:
+        """Graphs that this backward has not reached may come in the next."""
+        for trace in [each for each in _live_traces if each.is_counted]:
+            for bundle in trace.unit.bundles if trace.root in self._roots else ():
+                bundle.calls_ahead += 1
 
     def fail(self, error: BaseException | None) -> None:
         if Backward.current is self:

@@ -20,7 +20,7 @@ from shardwise.engine.meshes import DataMesh
 from shardwise.engine.parameters import ShardedParameter, WatchedParameter, edit_error
 from shardwise.engine.routes import Route
 from shardwise.engine.settings import Options, Settings
-from shardwise.engine.slot import Slot
+from shardwise.engine.slot import Alias, Slot
 from shardwise.engine.stage import Stage
 from shardwise.engine.weights import SOLO, GatheredWeights, ResidentWeights, Weights, make_weights
 from shardwise.transport.lanes import Handle
@@ -91,6 +91,7 @@ class Bundle:
         # Forward calls whose backward has not begun.
         self.calls_ahead = 0
         self.on_gradient = functools.partial(_on_gradient, weakref.ref(self))
+        self.aliases: list[Alias] = []
         self._versions: list[int] = []
         self._own(slots)
 
@@ -187,6 +188,11 @@ class Bundle:
     def is_replica(self) -> bool:
         return all(weights.transport.size == 1 for weights in self.weights)
 
+    @property
+    def computes_at_rest(self) -> bool:
+        """Whether the weights in use are this rank's weights at rest, and nobody else's."""
+        return self.is_replica and not self.moving and all(each.dtype == each.compute_dtype for each in self.weights)
+
     def advance(self, phase: Phase) -> None:
         assert _NEXT_PHASE[self.phase] is phase, f"{self.name} cannot go from {self.phase} to {phase}"
         self.phase = phase
@@ -240,20 +246,20 @@ class Bundle:
         self._versions = [slot.gathered._version for slot in self.slots]  # type: ignore[union-attr]
 
     def check_unedited(self) -> None:
-        edited = None
+        aliases, self.aliases = self.aliases, []
+        edited = [alias.slot for alias in aliases if alias.is_edited]
         for slot, version in zip(self.slots, self._versions, strict=False):
-            if slot.aliases:
-                aliases, slot.aliases = slot.aliases, []
-                edited = slot if any(alias._version for alias in aliases) else edited
             if slot.gathered is not None and slot.gathered._version != version:
-                edited = slot
-        if edited is not None:
-            self.note_versions()
+                edited.append(slot)
+        # A page that was written stays private, also if its values are the same.
+        if edited or any(alias.tensor._version for alias in aliases):
             for weights in self.weights:
                 if isinstance(weights, ResidentWeights):
                     weights.undo_edits()
+        if edited:
+            self.note_versions()
             self.drop()
-            raise edit_error(edited.name)
+            raise edit_error(edited[0].name)
 
     def watch(self, watching: bool) -> None:
         wanted = WatchedParameter if watching else ShardedParameter

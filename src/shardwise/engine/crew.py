@@ -40,6 +40,7 @@ class Crew:
         # Holds the opening meeting of a pass that began by needing nothing from other ranks.
         self.open_late: Callable[[], None] | None = None
         self.is_backward = False
+        self.runs_hooks = False
         self.recent_forwards: set[int] = set()
         self._numbered: weakref.WeakValueDictionary[int, Bundle] = weakref.WeakValueDictionary()
         self._numbers = itertools.count(1)
@@ -78,6 +79,9 @@ class Crew:
             route.trim()
 
     # What the passes of this rank need.
+
+    def is_in_forward(self, bundle: Bundle) -> bool:
+        return bundle in self.prepared and not self.is_backward and not self.runs_hooks
 
     def open_now(self) -> None:
         if self.open_late is not None:
@@ -185,12 +189,19 @@ class Crew:
                     unused &= int(report.get(str(bundle.number), "0"), 16)
                 del self._reduced[bundle]
                 hooked += [(bundle, each) for each in bundle.ledger.publish(unused)]
-            for _, parameter in hooked:
-                for hook in list((parameter._post_accumulate_grad_hooks or {}).values()):
-                    hook(parameter)
+            self._run_hooks([parameter for _, parameter in hooked])
         for bundle in dict.fromkeys(bundle for bundle, _ in hooked):
             bundle.drop()
             bundle.ledger.lend_stores()
+
+    def _run_hooks(self, parameters: Sequence[Tensor]) -> None:
+        self.runs_hooks = True
+        try:
+            for parameter in parameters:
+                for hook in list((parameter._post_accumulate_grad_hooks or {}).values()):
+                    hook(parameter)
+        finally:
+            self.runs_hooks = False
 
     def _settle(self, bundle: Bundle) -> None:
         """Run a bundle's hooks before the pass ends, if no rank will read its weights or add to its gradients."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise import _torch
-from shardwise.engine import opening
+from shardwise.engine import adoption, opening
 from shardwise.engine.backward import Backward, Trace
 from shardwise.engine.bundle import Bundle, Lease
 from shardwise.engine.containers import find_tensors, map_tensors
@@ -151,6 +151,7 @@ class Call(Scope):
                 for bundle in unit.own if unit.reshards or not self._trains else ():
                     bundle.set_lease(Lease.NONE)
                     bundle.tidy()
+        adoption.refuse_edited_shards(self.unit.tree())
         if self._trains:
             self.unit.has_run = True
             for bundle in self.unit.tree():

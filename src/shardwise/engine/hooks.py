@@ -1,5 +1,6 @@
 """The hooks that tie a unit to its modules. Dynamo is kept out of them, so it compiles what lies between."""
 
+import inspect
 import sys
 import weakref
 from collections.abc import Callable
@@ -29,10 +30,17 @@ def attach(unit: Unit) -> None:
         if not is_foreign:
             module._state_dict_pre_hooks[_KEY] = module._load_state_dict_pre_hooks[_KEY] = _ToRest(unit)
             # transformers and Dynamo both look for these.
-            vars(module).update(_is_fsdp_managed_module=True, _fsdp_use_orig_params=True)
+            is_told = unit.settings.schedule == "static" or not _runs_dropped_layers(module)
+            vars(module).update(_is_fsdp_managed_module=is_told, _fsdp_use_orig_params=True)
             if isinstance(module, nn.Embedding):
                 module._forward_hooks[_LOOKUP_KEY] = embeddings.after_lookup
     survey.outdate_surveys()
+
+
+def _runs_dropped_layers(module: nn.Module) -> bool:
+    """Told that they are sharded, speech encoders give up LayerDrop, since FSDP cannot skip a layer on one rank."""
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    return code is not None and "is_fsdp_managed_module" in code.co_names
 
 
 def detach(unit: Unit) -> None:

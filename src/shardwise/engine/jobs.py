@@ -66,6 +66,9 @@ def reduce(route: Route, deliveries: Sequence[tuple[Delivery, Hook | None]], *, 
 
 
 def _can_go_direct(delivery: Delivery, hook: Hook | None) -> bool:
+    # The sum is to be made in the reduce dtype, and rounded once.
+    if delivery.out.dtype != delivery.dtype and delivery.out.dtype.itemsize <= delivery.dtype.itemsize:
+        return False
     only_scatters = not delivery.replicas and hook is None
     return only_scatters or (not delivery.accumulate and delivery.out.dtype == delivery.dtype)
 

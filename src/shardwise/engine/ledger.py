@@ -21,22 +21,30 @@ class Ledger:
         self._used = 0
         self.deferred = 0
         self._bits: dict[Slot, int] = {}
+        # Slots that were frozen before their gradient was reduced. It waits until they are trainable again.
+        self._stranded: list[Slot] = []
         # Stores that no bundle is using. All bundles on a device share them.
         self._spare: dict[Hashable, Store] = {}
 
-    def regroup(
-        self, weights: Sequence[Weights], route: Route, settings: Settings, spare: dict[Hashable, Store]
-    ) -> None:
-        """One group for each set of weights that has trainable ones."""
+    def check_regroupable(self) -> None:
         if self.deferred:
             raise UsageError(
                 f"parameters beside {next(iter(self._bits)).name} were frozen, unfrozen or replaced while "
                 "set_requires_all_reduce(False) held back their gradients. Finish the accumulation first."
             )
-        self.groups, self._bits, self._spare = [], {}, spare
+
+    def regroup(
+        self, weights: Sequence[Weights], route: Route, settings: Settings, spare: dict[Hashable, Store]
+    ) -> None:
+        """One group for each set of weights that has trainable ones."""
+        self.check_regroupable()
+        self.groups, self._bits, self._stranded, self._spare = [], {}, [], spare
         for index, slot in enumerate(slot for each in weights for slot in each.slots):
             if slot.trainable:
                 self._bits[slot] = 1 << index
+                self.has_gradient |= slot.has_unreduced()
+            elif slot.has_unreduced():
+                self._stranded.append(slot)
         for each in weights:
             if slots := [slot for slot in each.slots if slot.trainable]:
                 axes = [SOLO] * (slots[0].dim is None) + [route.shard, route.replica]
@@ -49,6 +57,10 @@ class Ledger:
     @property
     def unused(self) -> int:
         return sum(self._bits.values()) & ~self._used
+
+    @property
+    def may_be_unfinished(self) -> bool:
+        return bool(self.has_gradient or self.deferred or self._stranded)
 
     def is_deferred(self, slot: Slot) -> bool:
         return bool(self.deferred & self._bits.get(slot, 0))
@@ -84,12 +96,12 @@ class Ledger:
             group.lend_store(self._spare)
 
     def forget_deferred(self, slot: Slot) -> None:
-        if self._used:
-            kept = ~self._bits.get(slot, 0)
-            self._used &= kept
-            self.deferred &= kept
-            for group in self.groups:
-                group.forget_deferred(slot)
+        kept = ~self._bits.get(slot, 0)
+        self._used &= kept
+        self.deferred &= kept
+        # Also on a rank that used nothing: it holds its share of the others' sums.
+        for group in self.groups:
+            group.forget_deferred(slot)
 
     def forget(self) -> None:
         for group in self.groups:

@@ -34,7 +34,7 @@ def prepare(crew: Crew, bundles: Sequence[Bundle]) -> None:
     """This rank's own part, before it meets the others and they read its shards."""
     with _torch.no_torch_function(), torch.no_grad(), _torch.unobserved():
         for bundle in bundles:
-            if bundle.route is not None and bundle.stage.is_shown:
+            if bundle.route is not None and (bundle.stage.is_shown or bundle.aliases):
                 bundle.check_unedited()
             adoption.check_shards(bundle)
             route = crew.known_route(bundle) if bundle.route is None and bundle.number is not None else None

@@ -28,26 +28,26 @@ _ORIGIN = "_shardwise_origin"
 
 
 def run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    is_elementwise, writes, is_random = _traits(func)
+    is_elementwise, in_place, is_random = _traits(func)
     target: Any = args[0] if args else None
     if is_elementwise and not any(isinstance(value, DTensor) for value in kwargs.values()):
         if (local_args := _local_arguments(args)) is not None:
             result = None if func(*local_args, **kwargs) is None else target
         else:
             result = _as_dtensors(func, (target, *(_placed_like(each, target) for each in args[1:])), kwargs)
-    elif writes and is_random and not any(isinstance(each, DTensor) for each in args[1:]):
+    elif in_place and is_random and not any(isinstance(each, DTensor) for each in args[1:]):
         whole = torch.empty(target.shape, dtype=target.dtype, device=target.device)
         target._local_tensor.copy_(own_share(func(whole, *args[1:], **kwargs), target)._local_tensor)
         result = target
     elif func is torch.ops.aten.copy_.default and isinstance(target, DTensor) and not isinstance(args[1], DTensor):
         result = _as_dtensors(func, (target, own_share(args[1].expand(target.shape), target), *args[2:]), kwargs)
     elif not func.is_view and not func.name().startswith(("aten::fill_", "aten::zero_")) and _is_initialising():
-        result = _on_wholes(func, args, kwargs, writes)
+        result = _on_wholes(func, args, kwargs)
     else:
         result = _as_dtensors(func, args, kwargs)
     if func.is_view and isinstance(result, DTensor) and isinstance(target, DTensor):
         _note_origin(result, func, args)
-    elif writes and isinstance(target, DTensor) and _ORIGIN in vars(target):
+    elif in_place and isinstance(target, DTensor) and _ORIGIN in vars(target):
         _write_through(target)
     return result
 
@@ -58,11 +58,16 @@ def own_share(whole: Tensor, like: DTensor) -> DTensor:
     return distribute_tensor(whole.detach(), like.device_mesh, like.placements, src_data_rank=None)
 
 
+def writes(func: Any) -> bool:
+    """Whether it changes its first argument."""
+    return _traits(func)[1]
+
+
 @functools.cache
 def _traits(func: Any) -> tuple[bool, bool, bool]:
     name = func.name().partition(".")[0]
-    writes = name.endswith("_") and not name.endswith("__")
-    return name in _ELEMENTWISE, writes, torch.Tag.nondeterministic_seeded in func.tags
+    in_place = name.endswith("_") and not name.endswith("__")
+    return name in _ELEMENTWISE, in_place, torch.Tag.nondeterministic_seeded in func.tags
 
 
 def _is_initialising() -> bool:
@@ -76,12 +81,12 @@ def _is_initialising() -> bool:
     return False
 
 
-def _on_wholes(func: Any, args: Any, kwargs: dict[str, Any], writes: bool) -> Any:
+def _on_wholes(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     def whole(value: Any) -> Any:
         return _plain(value).full_tensor().clone() if isinstance(value, DTensor) else value
 
     result = func(*map(whole, args), **{key: whole(value) for key, value in kwargs.items()})
-    target = args[0] if writes else kwargs.get("out")
+    target = args[0] if writes(func) else kwargs.get("out")
     if not isinstance(target, DTensor):
         return result
     target._local_tensor.copy_(own_share(result, target)._local_tensor)

@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,7 +49,10 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if not bundles:
         return
     hooks.clear_leftovers()
-    for crew in {bundle.crew for bundle in bundles}:
+    crews = {bundle.crew for bundle in bundles}
+    if _torch.in_backward() and not any(crew.runs_hooks for crew in crews):
+        _refuse_early(bundles)
+    for crew in crews:
         crew.coordinator.settle()
         crew.coordinator.optimizer_steps += 1
     for bundle in bundles:
@@ -63,6 +67,20 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if optimizer in _holdings and _holdings[optimizer].bundles:
         resolve_norms_in(optimizer, False)
+        for link in _holdings[optimizer].bundles:
+            # Parameters of another optimizer may have gradients that its `zero_grad` must still reach.
+            if (bundle := link()) is not None and bundle.ledger.may_be_unfinished:
+                bundle.watch(True)
+
+
+def _refuse_early(bundles: Iterable[Bundle]) -> None:
+    for bundle in bundles:
+        if (bundle.calls_ahead > 0 or bundle.in_pass()) and bundle not in bundle.crew.settled:
+            raise UsageError(
+                f"an optimizer stepped {bundle.name} in backward, before its gradients were reduced. Step it after "
+                "backward, or from the parameters' post-accumulate hooks. With such hooks the loss must not read a "
+                "sharded parameter itself, as a weight penalty does."
+            )
 
 
 def _refuse_unfinished(bundle: Bundle, slots: "weakref.WeakSet[Slot]") -> None:
@@ -70,14 +88,14 @@ def _refuse_unfinished(bundle: Bundle, slots: "weakref.WeakSet[Slot]") -> None:
         raise UsageError(
             f"an optimizer stepped {bundle.name} inside shardwise.gathered. Leave the block before you train."
         )
-    if not bundle.ledger.has_gradient and not bundle.ledger.deferred:
+    if not bundle.ledger.may_be_unfinished:
         return
     for slot in bundle.slots:
         if slot in slots and (slot.has_unreduced() or bundle.ledger.is_deferred(slot)):
             bundle.watch(True)
             raise UsageError(
                 f"the optimizer stepped while {slot.name} has a gradient that was never reduced. Run the last "
-                "backward before a step with gradient sync on, outside no_sync."
+                "backward before a step with gradient sync on, outside no_sync, and the parameter not frozen."
             )
 
 

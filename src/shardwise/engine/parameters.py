@@ -40,11 +40,40 @@ def user_attributes(parameter: Tensor) -> dict[str, Any]:
     return {key: value for key, value in vars(parameter).items() if key not in ("_shardwise_slot", "_is_param")}
 
 
-class ShardedParameter(DTensor):
+def _set_requires_grad(parameter: Tensor, requires_grad: bool = True) -> Tensor:
+    """On both twins: which of them a module holds changes within a forward, and the user cannot tell."""
+    slot = slot_of(parameter)
+    is_twin = (
+        slot is not None and slot.gathered is not None and (parameter is slot.sharded or parameter is slot.gathered)
+    )
+    with _torch.no_torch_function():
+        for each in (slot.sharded, slot.gathered) if slot is not None and is_twin else (parameter,):
+            _base.requires_grad_(each, requires_grad)
+    return parameter
+
+
+class _SharingFlag:
     __slots__ = ()
+    requires_grad: Any = property(_base.requires_grad.__get__, _set_requires_grad)  # type: ignore[arg-type]
+    requires_grad_: Any = _set_requires_grad
+
+
+class ShardedParameter(_SharingFlag, DTensor):
+    __slots__ = ()
+
+    @staticmethod
+    def __tensor_unflatten__(*args: Any) -> Any:
+        """`torch.compile` of an optimizer's step wants back the class that it took apart."""
+        rebuilt = DTensor.__tensor_unflatten__(*args)
+        rebuilt.__class__ = ShardedParameter
+        return rebuilt
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if operators.writes(func):
+            for target in args[0] if type(args[0]) is list else args[:1]:
+                if (slot := slot_of(target)) is not None:
+                    slot.check_editable(in_place=True)
         try:
             result = operators.run(func, args, kwargs or {})
         except RuntimeError as error:
@@ -84,6 +113,8 @@ class ShardedParameter(DTensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
+        if (slot := slot_of(self)) is not None:
+            slot.check_editable(in_place=False)
         if value.shape != self.shape:
             raise UsageError(
                 f"{_name(self)} has shape {tuple(self.shape)} and cannot take .data of shape {tuple(value.shape)}. "
@@ -127,12 +158,14 @@ class WatchedParameter(ShardedParameter):
         return func(*args, **kwargs)
 
     @property
+    @_torch.never_compiled
     def grad(self) -> Tensor | None:
         _forget_unreduced_if_zeroing(self)
         with _torch.no_torch_function():
             return get_grad(self)  # type: ignore[no-any-return]
 
     @grad.setter
+    @_torch.never_compiled
     def grad(self, value: Tensor | None) -> None:
         if value is None and (slot := slot_of(self)) is not None:
             slot.forget_unreduced()
@@ -140,13 +173,13 @@ class WatchedParameter(ShardedParameter):
             set_grad(self, value)
 
 
-class GatheredParameter(nn.Parameter):
+class GatheredParameter(_SharingFlag, nn.Parameter):
     @property
     def data(self) -> Tensor:
         # An edit through the alias moves no counter but the alias's own.
         alias: Tensor = _base.data.__get__(self)
         if (slot := slot_of(self)) is not None and not alias.is_inference():
-            slot.aliases.append(alias)
+            slot.note_alias(alias)
         return alias
 
     @data.setter
@@ -155,15 +188,17 @@ class GatheredParameter(nn.Parameter):
             raise edit_error(_name(self))
 
     @property
+    @_torch.never_compiled
     def grad(self) -> Tensor | None:
         _forget_unreduced_if_zeroing(self)
         own: Tensor | None = get_grad(self)
         slot = slot_of(self)
-        if own is None and slot is not None and slot.stands_in(zeroing=_is_zeroing(1)):
+        if own is None and slot is not None and slot.stands_in(zeroing=_is_zeroing()):
             return slot.sharded.grad
         return own
 
     @grad.setter
+    @_torch.never_compiled
     def grad(self, value: Tensor | None) -> None:
         slot = slot_of(self)
         if slot is not None and (value is None or isinstance(value, DTensor)):
@@ -205,13 +240,16 @@ def edit_error(name: str) -> UsageError:
     )
 
 
-def _is_zeroing(depth: int) -> bool:
+def _is_zeroing() -> bool:
     """`zero_grad` passes over a parameter whose `.grad` is None, and has no hook: its look is the only sign of it."""
-    return sys._getframe(depth + 1).f_code.co_name == "zero_grad"
+    frame: Any = sys._getframe(1)
+    while frame is not None and frame.f_globals.get("__name__") in (__name__, "torch._dynamo.eval_frame"):
+        frame = frame.f_back
+    return frame is not None and frame.f_code.co_name == "zero_grad"
 
 
 def _forget_unreduced_if_zeroing(parameter: Tensor) -> None:
-    if _is_zeroing(2) and (slot := slot_of(parameter)) is not None:
+    if _is_zeroing() and (slot := slot_of(parameter)) is not None:
         slot.forget_unreduced()
 
 

@@ -3,7 +3,7 @@
 import copy
 import math
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +24,21 @@ from shardwise.errors import UsageError
 
 # A module's dictionary of parameters, and a key in it.
 Site = tuple[dict[str, Any], str]
+
+_COMPARED_BYTES = 2**16
+
+
+class Alias(NamedTuple):
+    """What `.data` of a gathered weight has returned."""
+
+    slot: "Slot"
+    tensor: Tensor
+    # For a small weight. Models clamp such weights in every forward, and mostly that changes nothing.
+    before: Tensor | None
+
+    @property
+    def is_edited(self) -> bool:
+        return bool(self.tensor._version) and (self.before is None or not torch.equal(self.tensor, self.before))
 
 
 class Slot:
@@ -58,7 +73,6 @@ class Slot:
     def _reset(self) -> None:
         self.bundle: Any = _nothing
         self.gathered: Tensor | None = None
-        self.aliases: list[Tensor] = []
         self.unreduced: Tensor | None = None
         self.trainable = self.sharded.requires_grad
         self.local: Tensor | None = None
@@ -164,7 +178,13 @@ class Slot:
 
     def add_rows(self, rows: Tensor) -> None:
         """Add a sparse gradient, which autograd will not see."""
-        self.unreduced = rows if self.unreduced is None else self.unreduced.add_(rows)
+        earlier = self.unreduced
+        if earlier is not None and earlier.is_sparse:
+            # torch cannot add two sparse tensors in every dtype.
+            indices, values = torch.cat([earlier.indices(), rows.indices()], 1), [earlier.values(), rows.values()]
+            rows = torch.sparse_coo_tensor(indices, torch.cat(values), rows.shape, check_invariants=False).coalesce()
+            earlier = None
+        self.unreduced = rows if earlier is None else earlier.add_(rows)
 
     def has_unreduced(self) -> bool:
         return self.unreduced is not None or (self.gathered is not None and get_grad(self.gathered) is not None)
@@ -184,6 +204,22 @@ class Slot:
         """Someone has a way to write to the shard that moves no version counter."""
         if (bundle := self.bundle()) is not None:
             bundle.distrust_gathered()
+
+    def note_alias(self, alias: Tensor) -> None:
+        if (bundle := self.bundle()) is not None:
+            is_readable = bundle.stage.is_shown and self.inner_spec is None
+            bundle.aliases.append(
+                Alias(self, alias, alias.clone() if is_readable and alias.nbytes <= _COMPARED_BYTES else None)
+            )
+
+    def check_editable(self, *, in_place: bool) -> None:
+        """Once a forward has begun, the shard may have been cast or sent already, and peers may be reading it."""
+        bundle = self.bundle()
+        if bundle is not None and bundle.crew.is_in_forward(bundle) and not (in_place and bundle.computes_at_rest):
+            raise UsageError(
+                f"{self.name} was edited inside a forward of its model, where the edit would be seen too late. Edit "
+                "it before or after the call, or list it in ignored_params."
+            )
 
     def stands_in(self, *, zeroing: bool) -> bool:
         """Whether the gathered twin should show the shard's gradient. With sync off, pipelining adds to its own."""

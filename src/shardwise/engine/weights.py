@@ -159,7 +159,7 @@ class GatheredWeights(Weights):
         if _torch.storage_use_count(self.address) > self._own_references[0]:
             return True
         # While a graph lives, its accumulator refers to a trainable parameter without ever reading it.
-        return any(count > 1 + slot.trainable for count, slot in zip(shares, self.slots, strict=True))
+        return any(count > 1 + twin.requires_grad for count, twin in zip(shares, self._twins, strict=True))
 
     def _is_referred_to(self) -> bool:
         in_python, in_cpp = _torch.references(self._twins)

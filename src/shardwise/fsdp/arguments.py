@@ -31,7 +31,7 @@ def members(module: Any, function: str) -> list[nn.Module]:
             raise ValueError(f"module is a {type(each).__name__}, which has no forward. Call {function} on its items.")
         if isinstance(each, FSDPModule):
             raise ValueError(f"module {type(each).__name__} is already sharded or replicated, so {function} refuses it")
-        if vars(each).get("_is_fsdp_managed_module") and (name := hooks.first_borrowed(each)):
+        if "_is_fsdp_managed_module" in vars(each) and (name := hooks.first_borrowed(each)):
             raise ValueError(f"module {type(each).__name__} lies in the unit of {name}. Shard inner modules first.")
     if not modules:
         raise ValueError("module is an empty list")

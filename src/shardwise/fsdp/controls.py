@@ -66,7 +66,7 @@ def gathered(model: nn.Module, writeback: bool = False) -> Iterator[nn.Module]:
 
 
 def _refuse_part_of_a_unit(model: nn.Module) -> None:
-    if unit_of(model) is None and vars(model).get("_is_fsdp_managed_module") and (name := hooks.first_borrowed(model)):
+    if unit_of(model) is None and "_is_fsdp_managed_module" in vars(model) and (name := hooks.first_borrowed(model)):
         raise UsageError(f"{name} belongs to a unit around this {type(model).__name__}. Pass that module to gathered.")
 
 

@@ -39,6 +39,12 @@ class FSDPModule(torch_fsdp.FSDPModule):
         """Containers build slices of themselves by calling their class. A slice is not a unit."""
         return original_class(cls)(*args, **kwargs)
 
+    def __copy__(self) -> Any:
+        """Another module object over the same unit."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """An independent sharded copy. It does not communicate."""
         for unit in _units(self, recurse=True):
