@@ -4,7 +4,7 @@ import peft
 import pytest
 import torch
 import torch.distributed as dist
-from support.clients import VOCAB, assert_trains_like_twin, shard_blocks, text_loss, tiny
+from support.clients import VOCAB, assert_trains_like_twin, enable_checkpointing, shard_blocks, text_loss, tiny
 
 import shardwise as sw
 
@@ -34,7 +34,7 @@ def test_adapter_gets_the_unsharded_gradients_and_the_base_none(ranks, transport
 
 def checkpointed(reentrant):
     base = tiny("llama", use_cache=False)
-    base.activation_checkpointing_enable({"use_reentrant": reentrant})
+    enable_checkpointing(base, reentrant)
     assert_trains_like_twin(with_adapter(base), text_loss)
 
 

@@ -6,7 +6,15 @@ import torch.distributed as dist
 import transformers
 import transformers.models.llama.modeling_llama
 from support import parity
-from support.clients import VOCAB, assert_trains_like_twin, image_loss, shard_blocks, text_loss, tiny
+from support.clients import (
+    VOCAB,
+    assert_trains_like_twin,
+    enable_checkpointing,
+    image_loss,
+    shard_blocks,
+    text_loss,
+    tiny,
+)
 
 import shardwise as sw
 
@@ -55,7 +63,7 @@ def test_experts_as_their_own_units_get_the_unsharded_gradients(ranks, transport
 
 def checkpointed(name, transport, reentrant):
     model = tiny(name, use_cache=False)
-    model.activation_checkpointing_enable({"use_reentrant": reentrant})
+    enable_checkpointing(model, reentrant)
     assert_trains_like_twin(model, text_loss, partial(sw.shard, transport=transport))
 
 

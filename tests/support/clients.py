@@ -107,3 +107,9 @@ def assert_trains_like_twin(model, loss_fn, shard=sw.shard, *, steps=3, toleranc
             optimizer.step()
             optimizer.zero_grad()
     return model, twin
+
+
+def enable_checkpointing(model, reentrant):
+    """transformers has renamed the method."""
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable({"use_reentrant": reentrant})

@@ -131,7 +131,7 @@ def _is_sharded(module: nn.Module) -> bool:
 
     A module with no weights may serve any number of models, as some libraries' activations do.
     """
-    in_unit = bool(vars(module).get("_is_fsdp_managed_module")) and next(module.parameters(), None) is not None
+    in_unit = "_is_fsdp_managed_module" in vars(module) and next(module.parameters(), None) is not None
     return in_unit or isinstance(module, FSDPModule)
 
 
