@@ -232,3 +232,17 @@ def mismatch(case):
 def test_mismatch_raises_on_every_rank_and_says_where_each_is(ranks, transport, case, words):
     for message in ranks(2, mismatch, case):
         assert all(word in message for word in words), message
+
+
+class OnlyInRecomputation(Net):
+    """Reentrant checkpointing runs its first forward without gradients."""
+
+    def forward(self, x):
+        def part(x):
+            return self.blocks[1](x) if torch.is_grad_enabled() else x.clone()
+
+        return self.head(checkpoint(part, self.blocks[0](self.stem(x)), use_reentrant=True))
+
+
+def test_unit_that_only_backward_needs_is_not_taken_from_an_older_gather(ranks, transport):
+    ranks(4, check, OnlyInRecomputation, options={"reshard_after_forward": 2})

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,11 +17,18 @@ from shardwise.transport.base import Reduction, Tile, Transport, add_up
 Hook = Callable[[Tensor], None]
 
 
-def gather(route: Route, targets: Sequence[tuple[GatheredWeights, Wholes]], *, again: bool) -> None:
+class Fill(NamedTuple):
+    weights: GatheredWeights
+    target: Wholes
+    # Within the smaller group that has kept the weights.
+    again: bool
+
+
+def gather(route: Route, fills: Sequence[Fill]) -> None:
     tiles: dict[Transport, list[Tile]] = {}
     small: dict[torch.dtype, list[tuple[GatheredWeights, Wholes]]] = {}
-    for weights, target in targets:
-        if weights.goes_packed(again=again):
+    for weights, target, again in fills:
+        if weights.is_small and not again:
             small.setdefault(weights.compute_dtype, []).append((weights, target))
         else:
             transport, own = weights.before_gather(target, again=again)
@@ -30,7 +37,7 @@ def gather(route: Route, targets: Sequence[tuple[GatheredWeights, Wholes]], *, a
         transport.gather(batch)
     for dtype, kin in small.items():
         _gather_packed(route, kin, dtype)
-    for weights, target in targets:
+    for weights, target, again in fills:
         weights.after_gather(target, again=again)
 
 

@@ -120,6 +120,9 @@ def agree_and_bind(crew: Crew, root: Unit, bundles: Sequence[Bundle], notes: Val
         gc.collect()
         lines = [f"{root.name}, with the mark {label(root, crew) % 10**6}"]
         _raise_first_difference(crew, lines, "These are different models of the same shape. Run the same on all ranks.")
+    for bundle in bundles:
+        for weights in bundle.moving:
+            weights.has_kept = False
     unbound = [bundles[index] for index in sorted({index for note, _ in notes for index in note[2]})]
     if not unbound:
         return False

@@ -38,16 +38,20 @@ class Traffic:
         fresh = [bundle for bundle in bundles if bundle.phase is Phase.SHARDED]
         with _torch.unobserved():
             targets = [
-                (weights, weights.reallocate() if bundle in fresh else weights.new_wholes())
+                (bundle, weights, weights.reallocate() if bundle in fresh else weights.new_wholes())
                 for bundle in bundles
                 for weights in bundle.moving
             ]
+        # A recomputation may need a unit that no forward has gathered, so that nothing of it was kept.
+        fills = [jobs.Fill(weights, target, again and weights.has_kept) for _, weights, target in targets]
         for bundle in bundles:
             bundle.tally.gathers += 1
-            for weights in bundle.moving:
-                size = weights.narrow.size if again else weights.transport.size
-                bundle.tally.gather_bytes += weights.nbytes - weights.nbytes // size
-        handle = self._run(route.gather_lane, "gather", bundles, lambda: jobs.gather(route, targets, again=again))
+        for (bundle, weights, _), fill in zip(targets, fills, strict=True):
+            size = weights.narrow.size if fill.again else weights.transport.size
+            bundle.tally.gather_bytes += weights.nbytes - weights.nbytes // size
+        handle = self._run(route.gather_lane, "gather", bundles, lambda: jobs.gather(route, fills))
+        for fill in fills:
+            fill.weights.note_gather()
         for bundle in fresh:
             bundle.advance(Phase.ARRIVING)
             bundle.arrival = handle

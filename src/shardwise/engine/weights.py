@@ -127,7 +127,7 @@ class GatheredWeights(Weights):
         self.narrow = route.among(size) if size else transport
         self._length = -(-max(self.layout.full_length, 1) // self.narrow.size) * self.narrow.size
         largest = max(self.layout.pieces) * self.compute_dtype.itemsize
-        self._is_small = transport.size > 1 and 0 < largest <= SMALL_PIECE_BYTES and self.nbytes <= MERGE_BYTES
+        self.is_small = transport.size > 1 and 0 < largest <= SMALL_PIECE_BYTES and self.nbytes <= MERGE_BYTES
         self.full = self.new_wholes()
         # An empty tensor starts where the next one does, and must come first.
         order = sorted(range(len(slots)), key=lambda at: (self.layout.tensor_offsets[at], self.layout.pieces[at]))
@@ -136,6 +136,8 @@ class GatheredWeights(Weights):
         # For autograd's views. Those of `full.flat` would look edited after every gather.
         self.readable = _torch.tensor_over(self.full.flat.untyped_storage(), self.full.flat, 0, [self._length])
         self._kept = zeros(self._length // size, self.compute_dtype, self.device) if size else None
+        # Whether `_kept` was filled since the last forward began. All ranks run all gathers, so they agree on it.
+        self.has_kept = False
 
     def new_wholes(self) -> Wholes:
         flat = allocate(self._length * self.compute_dtype.itemsize, self.device).view(self.compute_dtype)
@@ -175,11 +177,11 @@ class GatheredWeights(Weights):
         self.full.reallocate(self._pool)
         return self.full
 
-    def goes_packed(self, *, again: bool) -> bool:
-        return self._is_small and not (again and self._kept is not None)
+    def note_gather(self) -> None:
+        self.has_kept = self._kept is not None
 
     def before_gather(self, target: Wholes, *, again: bool) -> tuple[Transport, Sequence[Tile]]:
-        """Put this rank's part into `target`, and say what to gather. `again` is for backward."""
+        """Put this rank's part into `target`, and say what to gather. `again` takes what was kept."""
         if again and self._kept is not None:
             tile = Tile.of(target.flat, self.narrow.size, self.narrow.rank)
             tile.mine.copy_(self._kept)
@@ -188,7 +190,7 @@ class GatheredWeights(Weights):
         return self.transport, target.tiles
 
     def after_gather(self, target: Wholes, *, again: bool) -> None:
-        if again and self._kept is not None:
+        if again:
             return
         target.assemble()
         # Also on a rank that only serves the gather: it will have to serve the smaller one too.
