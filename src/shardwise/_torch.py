@@ -423,6 +423,19 @@ class _DataParallelMeshDims:
 DataParallelMeshDims: Any = getattr(torch.distributed.fsdp, "DataParallelMeshDims", _DataParallelMeshDims)
 
 
+class _GradientReductionHandle:
+    """Stands in for torch's class in releases that lack it."""
+
+    def wait(self) -> None:
+        return
+
+
+GradientReductionHandle: Any = getattr(torch.distributed.fsdp, "GradientReductionHandle", _GradientReductionHandle)
+
+# What a policy means by `reduce_dtype=None`. Before, it meant the dtype of the arithmetic.
+REDUCES_IN_STORED_DTYPE = torch.__version__ >= "2.15"
+
+
 def composable_states(module: nn.Module) -> dict[Any, Any]:
     """Where `fully_shard.state(module)` and `replicate.state(module)` look, each under its undecorated function."""
     key = sys.modules["torch.distributed._composable.contract"].STATE_KEY

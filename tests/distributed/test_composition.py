@@ -107,7 +107,7 @@ def test_parameters_of_one_unit_can_lie_on_different_meshes(ranks, transport):
     ranks(4, mesh_per_parameter)
 
 
-def pipelined(schedule_name, per_rank, apply):
+def pipelined(schedule_name, per_rank, apply, accumulate=False, **options):
     mesh = mesh_2d(("pp", "dp"))
     position, replica, count = mesh["pp"].get_local_rank(), mesh["dp"].get_local_rank(), 2 * per_rank
     torch.manual_seed(0)
@@ -121,15 +121,20 @@ def pipelined(schedule_name, per_rank, apply):
         pipelining.PipelineStage(part, index, count, torch.device("cpu"), group=mesh["pp"].get_group())
         for part, index in zip(parts, mine, strict=True)
     ]
-    schedule = getattr(pipelining, schedule_name)(stages if per_rank > 1 else stages[0], 4, nn.functional.mse_loss)
-    for step in range(2):
+    schedule = getattr(pipelining, schedule_name)(
+        stages if per_rank > 1 else stages[0], 4, nn.functional.mse_loss, **options
+    )
+    for step in range(4 if accumulate else 2):
         x = batch(replica, step, (8, 6))
+        goes_on = {"finalize_gradients": False} if accumulate and step % 2 == 0 else {}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="torch")
-            schedule.step(x) if position == 0 else schedule.step(target=x.flip(0))
+            schedule.step(x, **goes_on) if position == 0 else schedule.step(target=x.flip(0), **goes_on)
         for rank in range(2):
             x = batch(rank, step, (8, 6))
             (nn.functional.mse_loss(reference(x), x.flip(0)) / 2).backward()
+        if goes_on:
+            continue
         for part, index in zip(parts, mine, strict=True):
             assert_same_gradients(part, reference[index], rtol=1e-4, atol=1e-5)
         for each in (*parts, reference):
@@ -145,6 +150,19 @@ def pipelined(schedule_name, per_rank, apply):
 @pytest.mark.takes_turns
 def test_pipeline_stages_get_reference_gradients(ranks, transport, schedule, per_rank, apply):
     ranks(4, pipelined, schedule, per_rank, apply)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="older schedules lack these options")
+@pytest.mark.parametrize(
+    ("schedule", "per_rank", "options"),
+    [
+        ("Schedule1F1B", 1, {"accumulate": True}),
+        ("ScheduleInterleavedZeroBubble", 2, {"accumulate": True}),
+        ("ScheduleInterleaved1F1B", 2, {"defer_reduce_grad_wait": True}),
+    ],
+)
+def test_pipeline_can_put_off_its_reduces(ranks, transport, schedule, per_rank, options):
+    ranks(4, pipelined, schedule, per_rank, sw.fully_shard, **options)
 
 
 def compiled(how):

@@ -151,7 +151,8 @@ def work_and_memory(world_size):
     memory = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     calls = []
-    sys.setprofile(lambda *_: calls.append(1))
+    # Newer releases of torch write the fake backend in Python, with a loop over the ranks.
+    sys.setprofile(lambda frame, *_: frame.f_code.co_filename.endswith("fake.py") or calls.append(1))
     plain_loss(model, 0, 0).backward()
     sys.setprofile(None)
     return len(calls), memory

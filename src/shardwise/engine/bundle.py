@@ -164,7 +164,7 @@ class Bundle:
         """Everything that must be the same on all ranks."""
         settings, policy = self.settings, self.settings.precision
         lines = [
-            f"{slot.name}: {tuple(slot.sharded.shape)} {slot.sharded.dtype}, "
+            f"{slot.name}: {tuple(slot.sharded.shape)} {slot.sharded.dtype}{' (never cast)' * slot.keeps_dtype}, "
             f"{'trainable' if slot.sharded.requires_grad else 'frozen'}, placed {slot.spec.placements}"
             for slot in self.slots
         ]
@@ -225,6 +225,9 @@ class Bundle:
             self.crew.traffic.lingering.add(self)
 
     def release(self) -> bool:
+        """Returns whether nothing is left to release."""
+        if self.options.keeps_memory:
+            return True
         return self.phase is Phase.SHARDED and all([weights.release() for weights in self.moving])
 
     def drop(self) -> None:

@@ -86,7 +86,7 @@ class Gradients:
         self._dtype = slots[0].sharded.dtype
         self._compute_dtype = slots[0].compute_dtype(settings)
         wanted = settings.precision.reduce_dtype if self._dtype.is_floating_point else None
-        self.reduce_dtype = wanted or self._compute_dtype
+        self.reduce_dtype = wanted or (self._dtype if _torch.REDUCES_IN_STORED_DTYPE else self._compute_dtype)
         self._layout = layout_of(slots, self._scatter.size, 1)
         self._packing = Packing.of(self._layout.pieces, self._scatter.size)
         multiple = math.prod(axis.size for axis in self._replicas)

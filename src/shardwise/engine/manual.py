@@ -1,4 +1,4 @@
-"""Gathering on the user's word: `unshard`, and `gathered`, inside which the model is a plain one."""
+"""Transfers on the user's word: `unshard`, `finalize_backward`, and `gathered`, inside which the model is plain."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from shardwise.buffer.layout import chunk_range
 from shardwise.engine import hooks
-from shardwise.engine.backward import Backward
+from shardwise.engine.backward import Backward, reduce_now
 from shardwise.engine.bundle import Bundle, Lease
 from shardwise.engine.opening import checksum
 from shardwise.engine.scopes import Scope
@@ -49,6 +49,12 @@ def show_for_split_backward(root: Unit) -> None:
             bundle.crew.gather(bundle)
             bundle.set_lease(max(bundle.lease, Lease.HELD))
             bundle.stage.show()
+
+
+def finalize_backward(root: Unit) -> None:
+    hooks.clear_leftovers()
+    hooks.refresh(root)
+    reduce_now(root)
 
 
 @contextlib.contextmanager

@@ -52,13 +52,32 @@ def _set_requires_grad(parameter: Tensor, requires_grad: bool = True) -> Tensor:
     return parameter
 
 
-class _SharingFlag:
+def _set_grad_dtype(parameter: Tensor, dtype: torch.dtype | None) -> None:
+    if dtype not in (None, parameter.dtype):
+        raise UsageError(_grad_dtype_refusal(_name(parameter)))
+    _base.grad_dtype.__set__(parameter, dtype)
+
+
+def check_grad_dtype(name: str, parameter: Tensor) -> None:
+    if parameter.is_leaf and _base.grad_dtype.__get__(parameter) not in (None, parameter.dtype):
+        raise TypeError(_grad_dtype_refusal(name))
+
+
+def _grad_dtype_refusal(name: str) -> str:
+    return (
+        f"{name} cannot have a grad_dtype other than its dtype once it is sharded. Store it in the gradient's dtype, "
+        "and compute in a lower one with MixedPrecisionPolicy(param_dtype=...)."
+    )
+
+
+class _Flags:
     __slots__ = ()
+    grad_dtype: Any = property(_base.grad_dtype.__get__, _set_grad_dtype)
     requires_grad: Any = property(_base.requires_grad.__get__, _set_requires_grad)  # type: ignore[arg-type]
     requires_grad_: Any = _set_requires_grad
 
 
-class ShardedParameter(_SharingFlag, DTensor):
+class ShardedParameter(_Flags, DTensor):
     __slots__ = ()
 
     @staticmethod
@@ -173,7 +192,7 @@ class WatchedParameter(ShardedParameter):
             set_grad(self, value)
 
 
-class GatheredParameter(_SharingFlag, nn.Parameter):
+class GatheredParameter(_Flags, nn.Parameter):
     @property
     def data(self) -> Tensor:
         # An edit through the alias moves no counter but the alias's own.

@@ -25,7 +25,7 @@ from shardwise.transport.memory import Scratch
 from shardwise.transport.peer import PeerTransport
 from shardwise.transport.shared import SharedTransport
 from shardwise.transport.solo import SoloTransport
-from shardwise.transport.staged import RegisteredComm, StagedTransport
+from shardwise.transport.staged import CustomAllReduceTransport, RegisteredComm, StagedTransport
 from shardwise.transport.two_level import TwoLevelTransport
 
 _log = logging.getLogger("shardwise")
@@ -106,6 +106,8 @@ def _on_group(
         comms = [comm or RegisteredComm(device, allocator(group)) for comm in comms]
     if shards and any(comms):
         return StagedTransport(group, device, wait, *comms)
+    if not shards and wiring.all_reduce is not None:
+        return CustomAllReduceTransport(group, device, wait, wiring.all_reduce)
     return CollectiveTransport(group, device, wait)
 
 

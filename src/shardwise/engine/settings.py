@@ -33,6 +33,7 @@ class Wiring:
     transport: str
     all_gather: Any = None
     reduce_scatter: Any = None
+    all_reduce: Any = None
     group_memory: bool = False
     # A hook may call collectives on the user's groups, which only the calling thread can keep in order.
     calls_user_code: bool = False
@@ -45,6 +46,7 @@ class Options:
     reshard_after_forward: bool | None
     reshard_after_backward: bool = True
     gather_in_backward: bool = True
+    keeps_memory: bool = False
     gradient_sync: bool = True
     all_reduce: bool = True
     is_last_backward: bool = True

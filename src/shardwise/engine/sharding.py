@@ -15,6 +15,7 @@ from shardwise.engine.bundle import Bundle
 from shardwise.engine.crew import Crew
 from shardwise.engine.joining import Joining
 from shardwise.engine.meshes import DataMesh
+from shardwise.engine.parameters import check_grad_dtype
 from shardwise.engine.settings import Options, Settings
 from shardwise.engine.slot import Site, Slot
 from shardwise.engine.unit import Unit, all_units, walk
@@ -70,6 +71,7 @@ def _check_shardable(name: str, parameter: Tensor) -> None:
         )
     if local.is_sparse or local.is_sparse_csr or local.is_quantized or local.is_nested:
         raise TypeError(f"{name} is not a dense tensor, so it cannot be sharded. List it in ignored_params.")
+    check_grad_dtype(name, parameter)
 
 
 def _crew_for(mesh: DataMesh, schedule: str) -> Crew:

@@ -47,6 +47,7 @@ class Slot:
         self.name = name
         self.dim = dim
         self.mesh = mesh
+        self.keeps_dtype = _is_exempt_from_casting(name, parameter, settings)
         self.sites: list[Site] = []
         # The buffers of a normalisation layer that keeps running statistics, if this is its weight or bias.
         self.statistics: dict[str, Any] = {}
@@ -108,7 +109,7 @@ class Slot:
     def compute_dtype(self, settings: Settings) -> torch.dtype:
         dtype, wanted = self.sharded.dtype, settings.precision.param_dtype
         # Eight-bit floats are quantised storage, like integers.
-        if wanted is None or not dtype.is_floating_point or dtype.itemsize == 1:
+        if wanted is None or self.keeps_dtype or not dtype.is_floating_point or dtype.itemsize == 1:
             return dtype
         # Normalisation kernels take an input of lower precision, but want the weights in the statistics' dtype.
         mean = self.statistics.get("running_mean")
@@ -225,6 +226,19 @@ class Slot:
         """Whether the gathered twin should show the shard's gradient. With sync off, pipelining adds to its own."""
         bundle = self.bundle()
         return bundle is not None and not bundle.in_pass() and (zeroing or bundle.options.gradient_sync)
+
+
+def _is_exempt_from_casting(name: str, parameter: Tensor, settings: Settings) -> bool:
+    policy = settings.precision
+    # Older releases of torch lack the field.
+    override = getattr(policy, "param_dtype_override_fn", None)
+    dtype = None if override is None else override(parameter)
+    if dtype not in (None, policy.param_dtype, parameter.dtype):
+        raise ValueError(
+            f"mp_policy.param_dtype_override_fn must return None, param_dtype or the parameter's own dtype, but "
+            f"returned {dtype!r} for {name}, which is {parameter.dtype}"
+        )
+    return dtype is parameter.dtype
 
 
 def _nothing() -> None:

@@ -3,6 +3,7 @@
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
 
 from shardwise._torch import DataParallelMeshDims
+from shardwise.engine.parameters import check_grad_dtype
 from shardwise.fsdp.apply import fully_shard, replicate
 from shardwise.fsdp.controls import (
     gathered,
@@ -26,6 +27,7 @@ __all__ = [
     "ReplicateModule",
     "UnitStats",
     "UnshardHandle",
+    "check_grad_dtype",
     "fully_shard",
     "gathered",
     "mark_replaced",

@@ -1,5 +1,6 @@
 """Check the arguments of `fully_shard` and `replicate`, and turn them into what the engine takes."""
 
+import dataclasses
 import os
 import weakref
 from collections.abc import Callable, Iterable
@@ -17,6 +18,9 @@ from shardwise.engine import hooks
 from shardwise.engine.meshes import DataMesh
 from shardwise.engine.settings import SCHEDULES, TRANSPORTS, Settings
 from shardwise.engine.sharding import Placer
+
+_DTYPE_FIELDS = ("param_dtype", "reduce_dtype", "output_dtype")
+_KNOWN_FIELDS = (*_DTYPE_FIELDS, "cast_forward_inputs", "param_dtype_override_fn")
 
 _default_meshes: "weakref.WeakValueDictionary[tuple[Any, ...], DeviceMesh]" = weakref.WeakValueDictionary()
 
@@ -96,12 +100,7 @@ def resharding(value: Any, mesh: DataMesh) -> tuple[bool | None, int | None]:
 
 def settings(mesh: DataMesh, mp_policy: Any, offload_policy: Any, schedule: Any, regather_size: int | None) -> Settings:
     mp_policy = MixedPrecisionPolicy() if mp_policy is None else mp_policy
-    if not isinstance(mp_policy, MixedPrecisionPolicy):
-        raise TypeError(f"mp_policy must be a MixedPrecisionPolicy, not {type(mp_policy).__name__}")
-    for field in ("param_dtype", "reduce_dtype", "output_dtype"):
-        dtype = getattr(mp_policy, field)
-        if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
-            raise TypeError(f"mp_policy.{field} must be a floating-point torch.dtype or None, not {dtype!r}")
+    _check_policy(mp_policy)
     if offload_policy is not None and not isinstance(offload_policy, OffloadPolicy):
         raise TypeError(f"offload_policy must be an OffloadPolicy or None, not {type(offload_policy).__name__}")
     if schedule not in SCHEDULES:
@@ -111,6 +110,20 @@ def settings(mesh: DataMesh, mp_policy: Any, offload_policy: Any, schedule: Any,
         device = torch.device(device.type, torch.get_device_module(device).current_device())
     offload = isinstance(offload_policy, CPUOffloadPolicy)
     return Settings(device, mp_policy, offload, getattr(offload_policy, "pin_memory", False), schedule, regather_size)
+
+
+def _check_policy(policy: Any) -> None:
+    if not isinstance(policy, MixedPrecisionPolicy):
+        raise TypeError(f"mp_policy must be a MixedPrecisionPolicy, not {type(policy).__name__}")
+    for name in _DTYPE_FIELDS:
+        dtype = getattr(policy, name)
+        if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+            raise TypeError(f"mp_policy.{name} must be a floating-point torch.dtype or None, not {dtype!r}")
+    # The class is torch's, and a later release may give it a field that would be ignored here.
+    default = MixedPrecisionPolicy()
+    for name in (field.name for field in dataclasses.fields(default)):
+        if name not in _KNOWN_FIELDS and getattr(policy, name) != getattr(default, name):
+            raise ValueError(f"mp_policy.{name} is newer than this release of shardwise. Leave it at its default.")
 
 
 def transport(name: Any, device: torch.device) -> str:

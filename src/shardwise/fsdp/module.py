@@ -15,8 +15,9 @@ from shardwise import _torch
 from shardwise.engine import hooks, manual, survey
 from shardwise.engine.unit import Unit, unit_of, units_in
 from shardwise.errors import UsageError
-from shardwise.fsdp import arguments
+from shardwise.fsdp import arguments, pipelining
 from shardwise.fsdp.classes import original_class
+from shardwise.transport.lanes import StreamLane
 
 
 class UnshardHandle(torch_fsdp.UnshardHandle):
@@ -101,6 +102,17 @@ class FSDPModule(torch_fsdp.FSDPModule):
         """Every backward ends with its reduces complete, so this only tells a pipeline's backward from others."""
         _unit(self).options.is_last_backward = _flag(is_last_backward, "is_last_backward")
 
+    def set_manual_backward_finalization(self, enabled: bool) -> None:
+        """Announce that `finalize_backward` will follow. A backward with sync on still reduces by itself."""
+        self.set_is_last_backward(not _flag(enabled, "enabled"))
+
+    def finalize_backward(self, *, async_op: bool = False) -> Any:
+        """Reduce what has accumulated, and reshard, as the settings now say. The handle has nothing to wait for."""
+        if _torch.in_backward():
+            raise UsageError("finalize_backward was called inside a backward. Call it after the last one has returned.")
+        manual.finalize_backward(_unit(self))
+        return _torch.GradientReductionHandle() if async_op else None
+
     def set_requires_gradient_sync(self, requires_gradient_sync: bool, *, recurse: bool = True) -> None:
         """With sync off, gradients add up on each rank, whole, until a backward with sync on reduces them."""
         syncs = _flag(requires_gradient_sync, "requires_gradient_sync")
@@ -126,6 +138,11 @@ class FSDPModule(torch_fsdp.FSDPModule):
         for unit in _units(self, recurse):
             unit.options.reshard_after_backward = _flag(reshard_after_backward, "reshard_after_backward")
 
+    def set_keep_unsharded_storage(self, keep: bool, *, recurse: bool = True) -> None:
+        """Keep the memory of the gathered weights, and so their addresses. Their values are still gathered anew."""
+        for unit in _units(self, recurse):
+            unit.options.keeps_memory = _flag(keep, "keep")
+
     def set_modules_to_forward_prefetch(self, modules: list[Any]) -> None:
         """Start these units' gathers when this one's forward starts, if that is earlier than the plan would."""
         _unit(self).options.forward_prefetch = _prefetch_links(modules)
@@ -141,6 +158,15 @@ class FSDPModule(torch_fsdp.FSDPModule):
     def set_custom_reduce_scatter(self, comm: Any) -> None:
         """Reduce through `comm.allocate` and `comm(...)`. The operation is always SUM."""
         _rewire(self, reduce_scatter=_comm(comm))
+
+    def set_custom_all_reduce(self, comm: Any) -> None:
+        """Sum over replicas through `comm(...)`, in place. None restores the default."""
+        if not all(bundle.mesh.replicates for bundle in _unit(self).own):
+            raise ValueError("comm would never be called: set_custom_all_reduce needs a mesh with a replica axis")
+        _rewire(self, all_reduce=None if comm is None else _comm(comm))
+
+    def set_reduce_scatter_input_fn(self, fn: Any, /, *, recurse: bool = True) -> None:
+        """Does nothing: `fn` may only choose how FSDP2's buffer is filled, and there is no such buffer."""
 
     def set_all_reduce_hook(self, hook: Callable[[torch.Tensor], None], *, stream: Any = None) -> None:
         """Call `hook` on each flat reduced gradient, to edit it in place: on `stream`, or else on the reduce's."""
@@ -197,11 +223,22 @@ class FSDPModule(torch_fsdp.FSDPModule):
             raise ValueError(f"backend must be 'NCCL', not {backend!r}")
         _rewire(self, transport=arguments.transport("symmetric", _unit(self).settings.device))
 
+    def set_unshard_in_current_stream(self, unshard_in_current_stream: bool, *, recurse: bool = True) -> None:
+        """Does nothing: the memory of gathered weights always comes from the caller's stream."""
+
+    def get_all_gather_copy_in_stream(self) -> Any:
+        """The stream on which shards are copied and gathered. It exists after the first forward."""
+        routes = [bundle.route for bundle in _unit(self).tree() if bundle.route is not None]
+        if not routes:
+            raise UsageError("get_all_gather_copy_in_stream needs a stream that the first forward makes. Run one.")
+        lane = routes[0].gather_lane
+        return lane.stream if isinstance(lane, StreamLane) else torch.cpu.current_stream()
+
     def _set_unshard_async_op(self, async_op: bool) -> None:
-        """Does nothing: gathered weights always come from the caller's stream."""
+        """Does nothing, like `set_unshard_in_current_stream`."""
 
     def _get_fsdp_state(self) -> Any:
-        raise UsageError("this module is sharded by shardwise, which has none of FSDP2's private state")
+        return pipelining.PrivateState(_unit(self))
 
 
 class ReplicateModule(FSDPModule, _torch.TorchReplicateModule):

@@ -1,4 +1,4 @@
-"""What `torch.distributed.pipelining` reaches for in FSDP2's private state, to reduce after the last microbatch."""
+"""What `torch.distributed.pipelining` reaches for in FSDP2's private state."""
 
 from types import SimpleNamespace
 from typing import Any
@@ -6,24 +6,36 @@ from typing import Any
 from torch import nn
 
 from shardwise import _torch
-from shardwise.engine import hooks
-from shardwise.engine.backward import reduce_now
+from shardwise.engine import manual
 from shardwise.engine.unit import Unit, unit_of
+from shardwise.errors import UsageError
 
 # It first calls `post_backward` on the groups of all these states. One reduce of the whole tree does that work.
 _NO_STATES = SimpleNamespace(all_states=())
 
 
 class _State:
+    """How a stage reduces after its last microbatch, in releases of torch without `finalize_backward`."""
+
     _state_ctx = _NO_STATES
 
     def __init__(self, unit: Unit) -> None:
         self._unit = unit
 
     def _root_post_backward_final_callback(self) -> None:
-        hooks.clear_leftovers()
-        hooks.refresh(self._unit)
-        reduce_now(self._unit)
+        manual.finalize_backward(self._unit)
+
+
+class PrivateState:
+    """Schedules check that stages share no `_comm_ctx`. Whatever else is asked, as by a newer method, is refused."""
+
+    __slots__ = ("_comm_ctx",)
+
+    def __init__(self, unit: Unit) -> None:
+        self._comm_ctx = unit
+
+    def __getattr__(self, name: str) -> Any:
+        raise UsageError(f"this module is sharded by shardwise, which does not have FSDP2's private state {name!r}")
 
 
 def register(module: nn.Module, unit: Unit) -> None:

@@ -80,7 +80,10 @@ class CollectiveTransport(Transport):
 
     def all_reduce(self, flat: Tensor) -> None:
         self.network_bytes += 2 * (self.size - 1) * flat.nbytes // self.size
-        self._wait(self._group.allreduce([as_real(flat)]))
+        self._wait(self._sum_in_place(as_real(flat)))
+
+    def _sum_in_place(self, flat: Tensor) -> dist.Work | None:
+        return self._group.allreduce([flat])
 
 
 def scales_first(dtype: torch.dtype) -> bool:

@@ -40,12 +40,12 @@ class InlineLane:
 class StreamLane:
     def __init__(self, streams: Streams) -> None:
         self._streams = streams
-        self._stream = streams.new_stream()
+        self.stream = streams.new_stream()
 
     def run(self, job: Job) -> Handle:
         # Forking from the caller's stream here and joining it in `wait` is also what graph capture requires.
         ready = self._streams.record()
-        with self._streams.on(self._stream), torch.no_grad():
+        with self._streams.on(self.stream), torch.no_grad():
             self._streams.wait(ready)
             job()
             return _StreamHandle(self._streams, self._streams.record(), job)

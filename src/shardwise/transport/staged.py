@@ -1,4 +1,4 @@
-"""Collectives on memory from a special allocator: symmetric memory, the process group's, or the user's own."""
+"""Collectives through comms: the user's own, or c10d's on symmetric memory or the process group's."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -89,3 +89,14 @@ class StagedTransport(CollectiveTransport):
             )
             self._wait(work)
             self._land(parcel, total)
+
+
+class CustomAllReduceTransport(CollectiveTransport):
+    def __init__(
+        self, group: dist.ProcessGroup, device: torch.device, wait: Callable[[dist.Work | None], None], comm: Comm
+    ) -> None:
+        super().__init__(group, device, wait)
+        self._comm = comm
+
+    def _sum_in_place(self, flat: Tensor) -> dist.Work | None:
+        return self._comm(tensor=flat, group=self._group, op=dist.ReduceOp.SUM, async_op=False)

@@ -16,7 +16,7 @@ from shardwise.checkpoint.names import listed, unwrap
 from shardwise.checkpoint.together import digest, together
 from shardwise.coordinator import meet
 from shardwise.errors import DivergenceError
-from shardwise.fsdp import MixedPrecisionPolicy
+from shardwise.fsdp import MixedPrecisionPolicy, check_grad_dtype
 from shardwise.world import init
 from shardwise.wrap import precision, recompute
 from shardwise.wrap.initialise import initialise, refuse_meta_attributes
@@ -118,6 +118,8 @@ def _checked(model: nn.Module, mesh: DeviceMesh | None) -> nn.Module:
             f"model has parameters that are not ordinary dense tensors: {listed(odd)}. "
             "Use fully_shard(), and list them in ignored_params."
         )
+    for name, parameter in model.named_parameters():
+        check_grad_dtype(name, parameter)
     if split := [name for name, parameter in model.named_parameters() if _is_split_over(parameter, mesh)]:
         raise ValueError(
             f"mesh includes ranks over which {listed(split, 3)} are already split. "
