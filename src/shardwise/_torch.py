@@ -315,6 +315,12 @@ class Lookup:
         return cast(Tensor, sparse.coalesce())
 
 
+def add_sparse(first: Tensor, second: Tensor) -> Tensor:
+    """For coalesced tensors. `+` lacks some dtypes, and in torch 2.11 the public constructor always warns."""
+    indices, values = torch.cat([first.indices(), second.indices()], 1), torch.cat([first.values(), second.values()])
+    return cast(Tensor, torch.ops.aten._sparse_coo_tensor_unsafe(indices, values, first.shape).coalesce())
+
+
 def calls_running(module: nn.Module) -> int:
     """How many calls of the module are on this thread's stack."""
     frame: Any = sys._getframe()

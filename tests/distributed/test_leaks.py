@@ -14,6 +14,8 @@ import shardwise as sw
 from shardwise._libc import libc
 
 STEPS = 1000
+# torch keeps a record of the last 2,000 collectives, and on `shared` a step has only clipping's.
+WARM_UP_STEPS = 2100
 
 
 class Heap(ctypes.Structure):
@@ -44,14 +46,12 @@ def growth():
             optimizer.zero_grad()
         return holdings()
 
-    return [late - early for early, late in zip(train(100), train(STEPS), strict=True)]
+    return [late - early for early, late in zip(train(WARM_UP_STEPS), train(STEPS), strict=True)]
 
 
 @pytest.mark.skipif(sys.platform != "linux" or not hasattr(libc(), "mallinfo2"), reason="needs glibc 2.33")
-@pytest.mark.takes_turns
-def test_a_thousand_steps_keep_no_memory_object_or_file(transport, monkeypatch):
-    # torch's record of the last 2,000 collectives would still be filling up.
-    monkeypatch.setenv("TORCH_FR_BUFFER_SIZE", "0")
+@pytest.mark.soak
+def test_a_thousand_steps_keep_no_memory_object_or_file(transport):
     for heap_bytes, objects, files in sw.testing.run(growth, 2, timeout=300):
         # Less than an empty tensor per step. glibc counts its threads' caches as in use, and they fill slowly.
         assert heap_bytes < 150 * STEPS

@@ -180,12 +180,12 @@ class Slot:
     def add_rows(self, rows: Tensor) -> None:
         """Add a sparse gradient, which autograd will not see."""
         earlier = self.unreduced
-        if earlier is not None and earlier.is_sparse:
-            # torch cannot add two sparse tensors in every dtype.
-            indices, values = torch.cat([earlier.indices(), rows.indices()], 1), [earlier.values(), rows.values()]
-            rows = torch.sparse_coo_tensor(indices, torch.cat(values), rows.shape, check_invariants=False).coalesce()
-            earlier = None
-        self.unreduced = rows if earlier is None else earlier.add_(rows)
+        if earlier is None:
+            self.unreduced = rows
+        elif earlier.is_sparse:
+            self.unreduced = _torch.add_sparse(earlier, rows)
+        else:
+            earlier.add_(rows)
 
     def has_unreduced(self) -> bool:
         return self.unreduced is not None or (self.gathered is not None and get_grad(self.gathered) is not None)
