@@ -110,6 +110,22 @@ def test_leaving_out_any_one_wait_is_noticed(monkeypatch, wait):
     assert all(sw.testing.run(races, 2, args=(wait, [{"offload": wait[0] == "host"}])))
 
 
+@pytest.mark.parametrize("awaited", [False, True])
+def test_freeing_what_another_stream_may_still_read_is_noticed(awaited):
+    with CheckedStreams() as streams:
+        side, tensor = streams.new_stream(), torch.ones(4)
+        ready = streams.record()
+        with streams.on(side):
+            streams.wait(ready)
+            tensor.neg()
+            done = streams.record()
+        if awaited:
+            streams.wait(done)
+        del tensor
+        torch.ones(4)
+    assert streams.races == ([] if awaited else ["a free on compute is not ordered after aten::neg on gather"])
+
+
 def capturable():
     dist.destroy_process_group()
     _torch.init_fake_process_group(2)

@@ -2,9 +2,11 @@
 
 Every stream, and the host, has a vector clock. Events copy a clock and waits merge one. Two accesses to the same
 bytes, one of them a write, must be ordered by the clocks, though the CPU in fact ran them one after the other.
+CUDA's allocator hands freed memory straight back to the stream that allocated it, so a free counts as a write there.
 """
 
 import contextlib
+import weakref
 from collections import Counter
 from typing import NamedTuple
 
@@ -26,7 +28,7 @@ class Access(NamedTuple):
     writes: bool
     stream: str
     time: int
-    allocator: str
+    storage: weakref.ref
     operator: str
 
 
@@ -47,7 +49,8 @@ class CheckedStreams(TorchDispatchMode):
         self._current = "compute"
         self._clocks = {"compute": Counter(), "host": Counter()}
         self._accesses = []
-        self._allocators = {}
+        self._storages = weakref.WeakSet()
+        self._freed = []
 
     def new_stream(self):
         name = ("gather", "reduce")[len(self._clocks) % 2]
@@ -96,22 +99,33 @@ class CheckedStreams(TorchDispatchMode):
         made = [
             each for each in tree_leaves(result) if _has_bytes(each) and each.untyped_storage().data_ptr() not in known
         ]
-        for each in made:
-            self._allocated(each)
+        self._check_frees()
+        for each in made + [tensor for tensor, _ in touched]:
+            self._watch(each.untyped_storage())
         if "empty" not in func.name():
             self._access(func.name(), touched + [(each, True) for each in made])
         return result
 
-    def _allocated(self, tensor):
-        """CUDA's allocator reuses memory only on the stream that allocated it. malloc reuses it anywhere."""
-        start, end = extent(tensor)
-        self._allocators[tensor.untyped_storage().data_ptr()] = self._current
-        self._accesses = [
-            each for each in self._accesses if each.allocator == self._current or each.end <= start or end <= each.start
-        ]
+    def _watch(self, storage):
+        """Memory belongs to the stream that is first seen with it: gloo, for one, allocates out of sight."""
+        if storage not in self._storages:
+            self._storages.add(storage)
+            weakref.finalize(storage, self._note_free, weakref.ref(storage), self._current).atexit = False
+
+    def _note_free(self, key, stream):
+        # The garbage collector may call this in the middle of an access, so it only takes a note.
+        self._freed.append((key, stream, self._clocks[stream] | self._clocks["host"]))
+
+    def _check_frees(self):
+        while self._freed:
+            key, stream, clock = self._freed.pop()
+            for other in [each for each in self._accesses if each.storage is key]:
+                if clock[other.stream] < other.time:
+                    self.races.append(f"a free on {stream} is not ordered after {other.operator} on {other.stream}")
+            self._accesses = [each for each in self._accesses if each.storage is not key]
 
     def _access(self, operator, touched):
-        spans = [(*extent(tensor), writes, tensor.untyped_storage().data_ptr()) for tensor, writes in touched]
+        spans = [(*extent(tensor), writes, weakref.ref(tensor.untyped_storage())) for tensor, writes in touched]
         on_host = any(low <= span[0] < high for span in spans for low, high in map(extent, self.host_memory))
         stream = "host" if on_host and self._current == "compute" else self._current
         clock = self._clocks[stream]
@@ -129,8 +143,7 @@ class CheckedStreams(TorchDispatchMode):
                     and (writes or (other.stream == stream and not other.writes))
                 ):
                     self._accesses.remove(other)
-            allocator = self._allocators.get(storage, "compute")
-            self._accesses.append(Access(start, end, writes, stream, clock[stream], allocator, operator))
+            self._accesses.append(Access(start, end, writes, stream, clock[stream], storage, operator))
 
 
 def _has_bytes(value):
