@@ -56,6 +56,7 @@ class DefaultBudget:
 
     def run(self, attempt: Callable[[Sequence[Round]], Result], rounds: Sequence[Round]) -> Result:
         """Run a step's forwards and backwards. If any rank runs out of memory, all do it again without the budget."""
+        # A budget of 0 is final, so there is no need to watch for the user's collectives.
         if self._nbytes == 0:
             self.free()
             return attempt(rounds)

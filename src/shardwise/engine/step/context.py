@@ -6,6 +6,7 @@ says what to start at that moment, which is how gathers are prefetched and small
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Container, Hashable, Sequence
 from typing import Any
 
@@ -404,9 +405,9 @@ class Context:
     def _follow_held(self, reports: list[dict[str, list[str]]]) -> None:
         """A parameter that any rank has used gets a `.grad` on all, so that a loop over gradients is alike on all."""
         for group in self.prepared if len(reports) > 1 else ():
-            for report in reports:
-                if mask := report.get(f"held {group.number}"):
-                    group.mark_gradients(int(mask[0], 16))
+            masks = [int(mask, 16) for report in reports for mask in report.get(f"held {group.number}", ())]
+            if masks:
+                group.mark_gradients(functools.reduce(operator.or_, masks))
 
     def _publish(self, groups: Sequence[ParamGroup], reports: list[dict[str, list[str]]]) -> None:
         """From reduced gradients to `.grad`, and then to the parameters' hooks."""

@@ -69,8 +69,7 @@ def whole(tensor: DTensor, *, meets: bool = True) -> Tensor:
     sent = _torch.make_dtensor(local.to(mesh.device_type), tensor._spec)
     if local.dtype in _SENT_AS and not is_partial(tensor):
         sent = distributed(sent._local_tensor.view(_SENT_AS[local.dtype]), tensor, tensor.placements, tensor.shape)
-        return sent.full_tensor().to(local.device).contiguous().view(local.dtype)
-    return sent.full_tensor().to(local.device).contiguous()
+    return sent.full_tensor().to(local.device).contiguous().view(local.dtype)
 
 
 def own_part(full: Tensor, like: Any) -> Tensor:

@@ -313,18 +313,17 @@ class ParamGroup:
     def mark_earlier_gradients(self) -> None:
         """After a backward with sync off, an earlier `.grad` lacks the peers' terms even if this rank has none."""
         with _torch.no_torch_function():
-            for param in self.params:
-                if _torch.get_grad(param.sharded) is not None and _torch.requires_grad(param.sharded):
-                    param.gradient.mark()
+            earlier = [_torch.get_grad(param.sharded) is not None for param in self.params]
+        self.mark_gradients(sum([has_one << index for index, has_one in enumerate(earlier)]))
 
     def marked_gradients(self) -> int:
         """A bit for each parameter whose `.grad` has an unreduced part."""
         return sum([1 << index for index, param in enumerate(self.params) if param.gradient.marked is not None])
 
-    def mark_gradients(self, marked_by_a_peer: int) -> None:
+    def mark_gradients(self, mask: int) -> None:
         with _torch.no_torch_function():
             for index, param in enumerate(self.params):
-                if marked_by_a_peer >> index & 1 and _torch.requires_grad(param.sharded):
+                if mask >> index & 1 and _torch.requires_grad(param.sharded):
                     param.gradient.mark()
 
     def begin_reduce(self, defer: bool, is_accumulated: bool) -> list[ReduceRun]:

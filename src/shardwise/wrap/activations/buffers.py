@@ -27,14 +27,13 @@ class StateBeforeTheCall:
     def __init__(self, unit: nn.Module) -> None:
         self._modules = _modules_in(unit)
         self._buffers = _copied({module: module._buffers for module in self._modules if module._buffers}, _copy)
-        self._attributes = [vars(module).copy() for module in self._modules]
-        self._flagged, self._flags = self._modules, _flags_in(self._modules)
+        self._attributes = {module: vars(module).copy() for module in self._modules}
+        self._flags = _flags_in(self._modules)
 
     def end_first_run(self) -> None:
         """Let go of all attributes but the scalars, since one may hold the graph of the step before."""
-        if not self._buffers and not any(module._buffers for module in self._modules):
-            self._modules = []
-        self._attributes = [_scalars(each) for each, _ in zip(self._attributes, self._modules, strict=False)]
+        has_buffers = self._buffers or any(module._buffers for module in self._modules)
+        self._attributes = {module: _scalars(each) for module, each in self._attributes.items()} if has_buffers else {}
 
     def has_changed(self) -> bool:
         """Whether a buffer has other values by now. It waits for the device."""
@@ -50,21 +49,21 @@ class StateBeforeTheCall:
     def restored(self) -> Iterator[None]:
         """The block works on copies, since a retained graph may be recomputed once more."""
         buffers = _copied(self._buffers, _writable_copy)
-        present = [(dict(module._buffers), _simple_values(vars(module))) for module in self._modules]
-        flags = _flags_in(self._flagged)
+        present = {module: (dict(module._buffers), _simple_values(vars(module))) for module in self._attributes}
+        flags = _flags_in(self._modules)
         try:
             if flags != self._flags:
-                _set_flags(self._flagged, self._flags)
-            for module, scalars in zip(self._modules, self._attributes, strict=True):
+                _set_flags(self._modules, self._flags)
+            for module, scalars in self._attributes.items():
                 _replace(module._buffers, list(module._buffers), buffers.get(module, {}))
                 _replace(vars(module), list(_scalars(vars(module))), scalars)
             yield
         finally:
-            for module, (own, attributes) in zip(self._modules, present, strict=True):
+            for module, (own, attributes) in present.items():
                 _replace(module._buffers, list(module._buffers), own)
                 _replace(vars(module), list(_simple_values(vars(module))), attributes)
             if flags != self._flags:
-                _set_flags(self._flagged, flags)
+                _set_flags(self._modules, flags)
 
 
 def _flags_in(modules: list[nn.Module]) -> Flags:
