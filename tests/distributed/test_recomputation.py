@@ -2,8 +2,10 @@
 
 import functools
 import gc
+import random
 import weakref
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -47,6 +49,30 @@ class Stateful(nn.Module):
         return self.linear(x * scale).tanh()
 
 
+class WithoutBuffers(nn.Linear):
+    """It keeps its state in plain attributes, or draws from a generator that torch does not restore."""
+
+    def __init__(self, line):
+        super().__init__(WIDTH, WIDTH)
+        self.line, self.calls, self.plain, self.is_hooked = line, 0, torch.ones(()), False
+        self.generator = torch.Generator().manual_seed(0)
+
+    def forward(self, x):
+        names = {"self": self, "scale": 1.0}
+        exec(self.line, {"torch": torch, "random": random, "np": np}, names)
+        return super().forward(x * float(names["scale"])).tanh()
+
+
+LINES = """
+self.calls += 1; scale = self.calls
+scale = self.plain = self.plain * 1.5
+scale = self.plain.mul_(1.5)
+scale = torch.rand((), generator=self.generator)
+scale = random.random() + np.random.rand()
+if not self.is_hooked: self.is_hooked = bool(self.weight.register_hook(lambda gradient: gradient * 3))
+"""
+
+
 def sharing():
     first, second = Stateful("in place"), Stateful("in place")
     second.scale = first.scale
@@ -55,6 +81,7 @@ def sharing():
 
 KINDS = ("in place", "rebound", "large, through data, from the third call", "cached table", "registered late")
 LAYERS = {kind: functools.partial(Stateful, kind) for kind in KINDS} | {
+    **{line: functools.partial(WithoutBuffers, line) for line in LINES.strip().splitlines()},
     "shared": sharing,
     "batch norm": lambda: nn.Sequential(nn.BatchNorm1d(WIDTH), nn.Dropout()),
     "spectral norm": lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(WIDTH, WIDTH)),
@@ -69,6 +96,8 @@ class Block(nn.Sequential):
 def outcome(layer, backend=None, retains=True, **options):
     """Two forwards before each backward, and two backwards of each graph."""
     torch.manual_seed(0)
+    random.seed(0)
+    np.random.seed(0)
     model = nn.Sequential(*(Block(nn.Linear(WIDTH, WIDTH), LAYERS[layer](), nn.Linear(WIDTH, WIDTH)) for _ in range(2)))
     sw.shard(model, units=[Block], **options)
     if backend:
@@ -90,8 +119,31 @@ def recomputes():
         torch.testing.assert_close(actual, expected, msg=lambda text, layer=layer: f"{layer}: {text}")
 
 
-def test_recomputation_sees_and_leaves_the_buffers_of_the_first_run(ranks):
+def test_recomputation_sees_and_leaves_the_state_of_the_first_run(ranks):
     ranks(2, recomputes)
+
+
+class Conditioned(nn.Linear):
+    def forward(self, x):
+        return super().forward(x * self.condition).tanh()
+
+
+def conditioned_from_outside(**options):
+    torch.manual_seed(0)
+    encoder, block = nn.Linear(WIDTH, WIDTH), Conditioned(WIDTH, WIDTH)
+    sw.shard(model := nn.Sequential(block), units=[], **options)
+    torch.manual_seed(dist.get_rank())
+    loss = 0
+    for x in torch.randn(2, 3, WIDTH):
+        block.condition = encoder(x)
+        loss = loss + model(x).square().sum()
+    loss.backward()
+    return whole([each.grad for each in (*model.parameters(), *encoder.parameters())])
+
+
+def test_recomputation_sees_the_attribute_that_was_set_for_its_call(ranks):
+    actual, expected = (ranks(2, conditioned_from_outside, checkpoint_activations=each) for each in (True, False))
+    torch.testing.assert_close(actual, expected)
 
 
 def evaluated_before_backward(**options):

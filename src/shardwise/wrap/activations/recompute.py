@@ -14,8 +14,8 @@ from shardwise._torch import never_compiled
 from shardwise.checkpoint.exports.hub_format import is_instance, is_transformers_model
 from shardwise.errors import UsageError
 from shardwise.fsdp import count_writes
-from shardwise.wrap.activations.buffers import StateBeforeTheCall
 from shardwise.wrap.activations.offload import OffloadedInputs
+from shardwise.wrap.activations.state import StateBeforeTheCall
 
 
 def checkpoint_activations(model: nn.Module, units: Collection[nn.Module], offloads: bool) -> None:
