@@ -180,7 +180,7 @@ def _is_one_layer(module: nn.Module) -> bool:
 
 
 def _has_forward(module: nn.Module) -> bool:
-    return "forward" in vars(module) or type(module).forward is not nn.Module.forward
+    return "forward" in vars(module) or inspect.getattr_static(type(module), "forward") is not nn.Module.forward
 
 
 def _size(module: nn.Module) -> int:

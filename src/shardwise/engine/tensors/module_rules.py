@@ -28,5 +28,5 @@ def after_swap(module: nn.Module) -> Callable[[Any], None] | None:
 
 def runs_dropped_layers(module: nn.Module) -> bool:
     """Told that they are sharded, speech encoders give up LayerDrop, since FSDP cannot skip a layer on one rank."""
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    code = getattr(inspect.unwrap(inspect.getattr_static(type(module), "forward")), "__code__", None)
     return code is not None and "is_fsdp_managed_module" in code.co_names
