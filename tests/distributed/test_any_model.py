@@ -3,10 +3,12 @@
 import copy
 import dataclasses
 import types
+import warnings
 
 import pytest
 import torch
 import torch.distributed as dist
+from support.loops import same_result
 from support.parity import (
     Block,
     Net,
@@ -660,3 +662,19 @@ def packed_rows():
 
 def test_packed_sequence_as_input_keeps_its_batch_sizes_on_the_host(ranks):
     ranks(2, packed_rows)
+
+
+def with_torchscript():
+    def build():
+        return nn.Sequential(Net(), torch.jit.script(nn.Tanh()))
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # TorchScript is deprecated.
+        same_result(lambda loop: loop.train(), build, sw.shard, checkpoint_activations=True)
+        for shard in (sw.shard, sw.fully_shard):
+            with pytest.raises(TypeError, match="TorchScript"):
+                shard(nn.Sequential(torch.jit.trace(nn.Linear(3, 3), torch.ones(3))))
+
+
+def test_scripted_module_works_without_weights_and_is_refused_with_them(ranks):
+    ranks(2, with_torchscript)

@@ -223,16 +223,18 @@ class Choosing(Net):
 
 def edited_where_one_rank_has_no_gradient(edit):
     model, reference = twins(Choosing)
-    for step in range(2):
-        with sw.no_sync(model):
-            plain_loss(model, dist.get_rank(), step).backward()
+
+    def backward(step):
+        plain_loss(model, dist.get_rank(), step).backward()
         for rank in range(2):
             (reference.blocks[rank](batch(rank, step)).square().mean() / 2).backward()
+
+    for step in range(2):
+        with sw.no_sync(model):
+            backward(step)
         for each in (model, reference):
             edit_all(each, edit)
-    plain_loss(model, dist.get_rank(), 2).backward()
-    for rank in range(2):
-        (reference.blocks[rank](batch(rank, 2)).square().mean() / 2).backward()
+    backward(2)
     assert_same_gradients(model, reference)
 
 

@@ -3,7 +3,7 @@
 import torch
 import torch.distributed as dist
 from support.devices import here
-from support.fused import Fused, Setting, Taking
+from support.fused import Fused, Setting, SettingSaved, Taking
 from support.loops import each_of, everywhere, same_result
 from support.parity import Block, Net, plain_loss, twins
 
@@ -24,7 +24,7 @@ def fused(function):
 
 @everywhere
 def test_custom_function_may_take_and_set_the_gradient_under_any_sync_pattern(ranks):
-    ranks(2, each_of, fused, {"takes": Taking, "sets": Setting})
+    ranks(2, each_of, fused, {"takes": Taking, "sets": Setting, "sets a saved one's": SettingSaved})
 
 
 def zeroed_through_an_old_alias(alias):

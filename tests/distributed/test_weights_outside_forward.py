@@ -30,6 +30,8 @@ loss.add_(w.square().mean())
 (whole(w * 2) * (plain + rank)).square().sum()
 (replicated(w) * (plain + rank)).square().sum() + loss
 loss + (rank + 1) * w.masked_select(plain > 0).square().sum()
+loss + w[rank].square().sum() + w[: rank + 1].sum() + w.view(-1)[rank::2].norm()
+loss + (w * (plain[0, 0] + rank)).square().sum()
 loss + Weighted.apply(w, plain + rank, "returns it")
 loss + Weighted.apply(w, plain + rank, "writes it into a shard")
 """

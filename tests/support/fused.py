@@ -39,10 +39,25 @@ class Setting(torch.autograd.Function):
         return grad @ weight, None
 
 
+class SettingSaved(torch.autograd.Function):
+    """It finds the weight among its saved tensors."""
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x @ weight.t()
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, weight = ctx.saved_tensors
+        weight.grad = grad.t() @ x if weight.grad is None else weight.grad + grad.t() @ x
+        return grad @ weight, None
+
+
 class Fused(nn.Linear):
     def __init__(self, function, inputs, outputs):
         super().__init__(inputs, outputs, bias=False)
         self.function = function
 
     def forward(self, x):
-        return Taking.apply(x, self.weight) if self.function is Taking else Setting.apply(x, self)
+        return self.function.apply(x, self if self.function is Setting else self.weight)

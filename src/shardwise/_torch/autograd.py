@@ -15,6 +15,8 @@ import torch.distributed.fsdp
 import torch.utils.checkpoint
 from torch import Tensor, nn
 
+from shardwise._torch.modes import never_traced
+
 next_node_number = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
 
 
@@ -72,6 +74,13 @@ def saving_attributes(node: Any) -> tuple[str, ...]:
 @functools.cache
 def _saving_attributes(kind: type) -> tuple[str, ...]:
     return tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))
+
+
+def map_saved_tensors(function: Callable[[Any], Any]) -> None:
+    """Pass each of `ctx.saved_tensors` through the function, for all custom functions."""
+    read = vars(torch._C._FunctionBase)["saved_tensors"].__get__
+    mapped = never_traced(lambda ctx: tuple(map(function, read(ctx))))
+    torch.autograd.function.BackwardCFunction.saved_tensors = property(mapped)  # type: ignore[assignment]
 
 
 def cached_by_checkpoint(value: Any) -> Any:

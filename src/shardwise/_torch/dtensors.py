@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from shardwise._torch.autograd import next_node_number
+from shardwise._torch.modes import never_traced
 
 
 def shard_extent(tensor: "torch.distributed.tensor.DTensor", coordinate: list[int]) -> tuple[tuple[int, ...], ...]:
@@ -190,3 +191,27 @@ def join_meshes(meshes: list[DeviceMesh]) -> DeviceMesh:
 
 def flat_submesh(mesh: DeviceMesh, names: tuple[str, ...]) -> DeviceMesh:
     return mesh[names]._flatten("_".join(names)) if len(names) > 1 else mesh[names[0]]
+
+
+@contextlib.contextmanager
+def subclasses_dispatching() -> Iterator[None]:
+    """`torch.tensor([one, other])` converts its elements to numbers while `__torch_dispatch__` is switched off."""
+    guard, keys = torch._C._SetExcludeDispatchKeyGuard, torch._C.DispatchKey
+    with guard(keys.Python, False), guard(keys.PythonTLSSnapshot, False):
+        yield
+
+
+def call_before_data_is_set(check: Callable[[Tensor, Tensor], None]) -> None:
+    """For `target.data = value`, if either is a subclass.
+
+    A plain target that takes a DTensor is left without memory, and its next use crashes the process. No hook of the
+    value's class is called, but torch first asks this operator.
+    """
+    ask = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    @never_traced
+    def checked(target: Tensor, value: Tensor) -> Any:
+        check(target, value)
+        return ask._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, target, value)
+
+    torch.library.impl("aten::_has_compatible_shallow_copy_type", "PythonTLSSnapshot", checked)

@@ -99,7 +99,7 @@ def never_compiled(function: Function) -> Function:
 
 
 def never_traced(function: Function) -> Function:
-    """The same at no cost in each call, for a function that only autograd calls, so that Dynamo cannot inline it."""
+    """The same at no cost in each call, for a function that only torch's C++ calls, so that Dynamo cannot inline it."""
     skip = eval_frame._FrameAction.SKIP
     eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
     return function

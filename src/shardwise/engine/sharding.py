@@ -3,9 +3,11 @@
 import dataclasses
 import functools
 import gc
+import weakref
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.nn.modules.module import (
@@ -13,6 +15,7 @@ from torch.nn.modules.module import (
     register_module_parameter_registration_hook,
 )
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.hooks import unserializable_hook
 
 from shardwise import _torch
 from shardwise.coordinator.meetings import Coordinator
@@ -22,14 +25,16 @@ from shardwise.engine.attach import attach, enrol
 from shardwise.engine.mesh.config import Options, Settings
 from shardwise.engine.mesh.meshes import DataMesh
 from shardwise.engine.setup.scan import name_all, scan_modules
+from shardwise.engine.setup.sharing import refuse_shared_memory
 from shardwise.engine.step import hooks
 from shardwise.engine.step.optimizers import StepWatcher
 from shardwise.engine.step.runtime import runtime
-from shardwise.engine.tensors.parameters import check_grad_dtype
+from shardwise.engine.tensors.parameters import check_grad_dtype, saved_as_itself
 from shardwise.engine.weights.group import GradientHooks, ParamGroup
 from shardwise.engine.weights.param import Param, Site
 from shardwise.engine.weights.subclasses import SubclassParam, needs_gather_hooks
 from shardwise.engine.weights.unit import Unit, walk
+from shardwise.errors import UsageError
 
 # For a parameter and its name: the dimension to shard along (None to replicate), and the mesh.
 Placer = Callable[[str, nn.Parameter], tuple[int | None, DataMesh]]
@@ -40,6 +45,7 @@ def make_unit(
 ) -> Unit:
     registry, ignored_ids = runtime.registry, set(map(id, ignored))
     own = [(prefix, module) for prefix, module, is_foreign in walk(modules) if not is_foreign]
+    refuse_shared_memory(modules, ignored_ids, registry, settings.device)
     ignored_sites: list[Site] = []
     made: dict[int, tuple[nn.Parameter, Param]] = {}
     for prefix, module in own:
@@ -47,6 +53,8 @@ def make_unit(
             if parameter is not None and id(parameter) in ignored_ids:
                 ignored_sites.append((module._parameters, name))
             elif parameter is not None and id(parameter) not in made and registry.param_holding(parameter) is None:
+                if isinstance(module, torch.jit.ScriptModule):
+                    raise TypeError(f"{prefix}{name} lies in a TorchScript module. Shard the module that was scripted.")
                 made[id(parameter)] = parameter, _make_param(prefix + name, parameter, place, settings)
     by_mesh: dict[DataMesh, list[Param]] = {}
     for _, param in made.values():
@@ -59,6 +67,8 @@ def make_unit(
 
     for parameter, param in made.values():
         registry.note_original(parameter, param)
+        if parameter.requires_grad:
+            parameter.register_hook(unserializable_hook(functools.partial(_refuse_gradient, weakref.ref(param))))
     for _, module in own:
         _move_buffers(module, settings)
     unit = Unit(modules, groups, ignored_sites, settings, options, enrol)
@@ -69,6 +79,16 @@ def make_unit(
     return unit
 
 
+def _refuse_gradient(link: "weakref.ref[Param]", _: Tensor) -> None:
+    """A hook on a parameter that has been replaced by its shard."""
+    if (param := link()) is not None:
+        raise UsageError(
+            f"the loss uses {param.name} from before it was sharded, which is no longer the weight that is trained. "
+            "Read the weight from its module each time, and not from a list or a closure. If it is tied, shard every "
+            "module that has it."
+        )
+
+
 @functools.cache
 def _install_global_hooks() -> None:
     watcher = StepWatcher()
@@ -76,6 +96,7 @@ def _install_global_hooks() -> None:
     register_optimizer_step_post_hook(watcher.after_step)
     register_module_parameter_registration_hook(_on_registration)
     register_module_module_registration_hook(_on_registration)
+    _torch.map_saved_tensors(saved_as_itself)
 
 
 @_torch.never_traced

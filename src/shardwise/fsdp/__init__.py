@@ -8,6 +8,7 @@ from shardwise.engine.weights.spare import choose_kept, parse_size
 from shardwise.fsdp.apply import fully_shard, replicate
 from shardwise.fsdp.arguments import TieredOffloadPolicy
 from shardwise.fsdp.controls import (
+    check_unshared,
     count_writes,
     gathered,
     is_offloaded_to_files,
@@ -50,6 +51,7 @@ __all__ = [
     "asleep",
     "check_grad_dtype",
     "check_spare_memory",
+    "check_unshared",
     "choose_kept",
     "count_writes",
     "empty_in",

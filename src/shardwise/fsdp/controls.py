@@ -14,6 +14,7 @@ from shardwise import _torch
 from shardwise.coordinator.meetings import Coordinator
 from shardwise.engine import manual
 from shardwise.engine.attach import first_borrowed, to_rest
+from shardwise.engine.setup.sharing import refuse_shared_memory
 from shardwise.engine.step import hooks
 from shardwise.engine.step.runtime import runtime
 from shardwise.engine.weights.unit import unit_of, units_in
@@ -64,6 +65,11 @@ def gathered(model: nn.Module, writeback: bool = False) -> Iterator[nn.Module]:
 def _refuse_part_of_a_unit(model: nn.Module) -> None:
     if unit_of(model) is None and "_is_fsdp_managed_module" in vars(model) and (name := first_borrowed(model)):
         raise UsageError(f"{name} belongs to a unit around this {type(model).__name__}. Pass that module to gathered.")
+
+
+def check_unshared(model: nn.Module, device: torch.device) -> None:
+    """Raise if sharding the model would part a trainable weight from a tensor that shares its memory."""
+    refuse_shared_memory([model], set(), runtime.registry, device)
 
 
 def mark_replaced(old: torch.Tensor, sharded: torch.Tensor) -> None:

@@ -18,7 +18,7 @@ from shardwise.checkpoint.state.names import listed, unwrap
 from shardwise.checkpoint.state.subclasses import Quantised, with_inner_tensors
 from shardwise.checkpoint.together import digest, join_opinions, meet_all, together
 from shardwise.errors import DivergenceError
-from shardwise.fsdp import MixedPrecisionPolicy, allocate_in, check_grad_dtype, set_spare_memory
+from shardwise.fsdp import MixedPrecisionPolicy, allocate_in, check_grad_dtype, check_unshared, set_spare_memory
 from shardwise.world import init
 from shardwise.wrap import precision
 from shardwise.wrap.activations import recompute
@@ -101,6 +101,7 @@ def shard_with(model: nn.Module, options: Options, sources: Sources) -> None:
     world = init()
     with together(_WHAT):
         model = _checked(model, options.mesh)
+        check_unshared(model, world.device)
         options.ranks_per_shard_group(world)
         units = choose_units(model, options.units, options.min_params)
         weights = collect(model)
@@ -157,6 +158,8 @@ def _checked(model: nn.Module, mesh: DeviceMesh | None) -> nn.Module:
         raise ValueError(f"model is already sharded, at {listed(sharded, 3)}. Call shard() once, or use fully_shard().")
     if lazy := [name for name, p in (*model.named_parameters(), *model.named_buffers()) if nn.parameter.is_lazy(p)]:
         raise ValueError(f"model has lazy parameters with no shape yet: {listed(lazy)}. Run one forward first.")
+    if scripted := [name or "the root" for name, module in model.named_modules() if _is_scripted(module)]:
+        raise TypeError(f"model has weights in TorchScript, at {listed(scripted, 3)}. Pass the plain modules.")
     if odd := [name for name, parameter in model.named_parameters() if not _can_be_sharded(parameter)]:
         raise TypeError(
             f"model has parameters that are not ordinary dense tensors, nor subclasses with fsdp_pre_all_gather and "
@@ -179,6 +182,10 @@ def _is_sharded(module: nn.Module) -> bool:
     """
     in_unit = "_is_fsdp_managed_module" in vars(module) and next(module.parameters(), None) is not None
     return in_unit or isinstance(module, FSDPModule)
+
+
+def _is_scripted(module: nn.Module) -> bool:
+    return isinstance(module, torch.jit.ScriptModule) and next(module.parameters(), None) is not None
 
 
 def _is_split_over(parameter: Tensor, mesh: DeviceMesh | None) -> bool:

@@ -4,9 +4,10 @@ import itertools
 import weakref
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch.utils.weak import WeakIdKeyDictionary
 
+from shardwise._torch import get_local
 from shardwise.engine.weights.group import ParamGroup
 from shardwise.engine.weights.param import Param, param_of
 from shardwise.engine.weights.unit import Unit
@@ -42,6 +43,10 @@ class Registry:
     def group_of(self, param: Param) -> ParamGroup | None:
         link = self._groups.get(param)
         return None if link is None else link()
+
+    def holds_a_shard(self, storage: UntypedStorage) -> bool:
+        shards = (get_local(param.sharded) for param in self._groups)
+        return any(type(each) is Tensor and each.untyped_storage() is storage for each in shards)
 
     def note_original(self, original: Tensor, param: Param) -> None:
         self._originals[original] = weakref.ref(param)

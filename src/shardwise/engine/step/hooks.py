@@ -27,7 +27,7 @@ from shardwise.engine.setup.scan import scan_modules
 from shardwise.engine.step.containers import CastInputs, find_tensors, map_tensors
 from shardwise.engine.step.runtime import Backward, BackwardRecord, ForwardCall, runtime
 from shardwise.engine.step.saved import SavedWeights
-from shardwise.engine.tensors import optimizer_rules
+from shardwise.engine.tensors import optimizer_rules, sources
 from shardwise.engine.weights.group import ParamGroup
 from shardwise.engine.weights.state import CALL, LASTING, UNSHARDED, UNTIL_BACKWARD, UNTIL_WRITTEN, Hold
 from shardwise.engine.weights.unit import Unit, unit_of
@@ -204,6 +204,8 @@ def _open_forward(call: ForwardCall) -> None:
     optimizer_rules.end_step()
     scan_modules(unit, runtime.registry)
     runtime.admit_forward(call.opened, unit, what, (what, module.training))
+    if sources.watched:
+        sources.check_unwritten(runtime.registry.holds_a_shard)
     if is_recorded:
         for coordinator in unit.by_ranks:
             runtime.contexts[coordinator].note_forward(unit)

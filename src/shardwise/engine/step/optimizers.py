@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 from shardwise import _torch
 from shardwise.engine.step.runtime import runtime
-from shardwise.engine.tensors import optimizer_rules
+from shardwise.engine.tensors import optimizer_rules, sources
 from shardwise.engine.tensors.parameters import WatchedParameter
 from shardwise.engine.tensors.sharded_tensor import ShardedTensor
 from shardwise.engine.weights.group import ParamGroup
@@ -57,6 +57,8 @@ class StepWatcher:
                 if not runtime.contexts[group.coordinator].in_pass:
                     _refuse_unfinished(group, params)
                     group.reshard()
+        if sources.watched:
+            sources.check_unwritten(runtime.registry.holds_a_shard)
         optimizer_rules.begin_step(optimizer)
         for context in contexts:
             context.count_optimizer_step()

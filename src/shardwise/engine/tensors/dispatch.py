@@ -5,6 +5,7 @@ keeps its part of what they write. So does a random fill, or every rank would dr
 are never used, because some of them give wrong gradients, or wrong values on uneven shards.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -93,18 +94,18 @@ def on_wholes(func: Any, traits: Traits, args: Any, kwargs: dict[str, Any], like
     wholes: dict[int, Tensor] = {}
     is_unread = traits.ignores_values and len(tensors_in(args, kwargs)) == 1
 
+    # Neither function may call itself. That would be a reference cycle, and would keep the whole tensors alive.
     def gather(value: Any) -> Any:
-        if (recipe := views.recipe_of(value)) is not None:
-            return recipe.replay(gather(recipe.base))
-        if isinstance(value, DTensor) and id(value) not in wholes:
-            is_blank = is_unread and value is args[0]
-            shape = () if traits.is_factory else value.shape
-            wholes[id(value)] = value._local_tensor.new_empty(shape) if is_blank else layouts.whole(value)
-        return list(map(gather, value)) if type(value) is list else wholes.get(id(value), value)
+        if not isinstance(value, DTensor):
+            return value
+        base, replay = views.recipe_of(value) or (value, lambda full: full)
+        if id(base) not in wholes:
+            is_blank = is_unread and base is args[0]
+            shape = () if traits.is_factory else base.shape
+            wholes[id(base)] = base._local_tensor.new_empty(shape) if is_blank else layouts.whole(base)
+        return replay(wholes[id(base)])
 
     def wrap(full: Any) -> Any:
-        if isinstance(full, (list, tuple)):
-            return type(full)(map(wrap, full))
         if like is None or not isinstance(full, Tensor) or full.layout != torch.strided:
             return full
         if is_unread and full.shape == like.shape and full.is_contiguous():
@@ -114,7 +115,9 @@ def on_wholes(func: Any, traits: Traits, args: Any, kwargs: dict[str, Any], like
     def operand(value: Any) -> Any:
         """Some kernels keep what their backward reads only if an operand requires a gradient."""
         is_recorded = isinstance(value, DTensor) and not traits.written and torch.is_grad_enabled()
-        return gather(value).detach().requires_grad_() if is_recorded and value.requires_grad else gather(value)
+        return (
+            gather(value).detach().requires_grad_() if is_recorded and value.requires_grad else _mapped(gather, value)
+        )
 
     result = func(*map(operand, args), **{key: operand(value) for key, value in kwargs.items()})
     dtensors.wait_for_collective(func, result)
@@ -125,7 +128,14 @@ def on_wholes(func: Any, traits: Traits, args: Any, kwargs: dict[str, Any], like
         _write_back(func, target, layouts.whole(layouts.mean_over_ranks(full, target)) if averages else full)
     if traits.returns_written and result is not None:
         return written[0] if isinstance(result, Tensor) else tuple(written)
-    return wrap(result)
+    return _mapped(wrap, result)
+
+
+def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
+    """`function` of the value, or of each element if it is a list, or a list of lists."""
+    if isinstance(value, (list, tuple)):
+        return type(value)(_mapped(function, each) for each in value)
+    return function(value)
 
 
 def _write_back(func: Any, target: DTensor, full: Tensor) -> None:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from shardwise.engine.tensors import layouts
+from shardwise.engine.tensors import layouts, views
 from shardwise.engine.tensors.protocol import owner_of
 from shardwise.errors import UsageError
 
@@ -83,7 +83,9 @@ def _accumulator_of(leaf: Tensor) -> Any:
 def watch(tensor: Tensor, kind: type, *, is_gathered: bool) -> None:
     """See to it that the gradient of an operand arrives in its layout. `is_gathered` says that all shards made it."""
     node: Any = tensor.grad_fn or _accumulator_of(tensor)
-    index, spec, is_leaf = tensor.output_nr, getattr(tensor, "_spec", None), tensor.is_leaf
+    index, is_leaf = tensor.output_nr, tensor.is_leaf
+    # Ranks may take different views across shards. So each passes its own gradient on, to be averaged at the base.
+    spec = getattr(tensor, "_spec", None) if is_leaf or views.recipe_of(tensor) is None else None
     is_averaged = spec is not None and (is_gathered or (is_leaf and layouts.is_replicated(spec)))
 
     def convert(gradients: tuple[Any, ...]) -> tuple[Any, ...]:

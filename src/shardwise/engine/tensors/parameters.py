@@ -21,7 +21,7 @@ from torch.distributed.tensor import DTensor
 from shardwise import _torch
 from shardwise._torch.introspection import in_custom_backward
 from shardwise._torch.schemas import items
-from shardwise.engine.tensors.protocol import LINK, before_grad_access, name_of, owner_of
+from shardwise.engine.tensors.protocol import LINK, SOURCE, before_grad_access, name_of, owner_of
 from shardwise.engine.tensors.sharded_tensor import ShardedTensor, call
 from shardwise.engine.tensors.unreduced import UnreducedGradient
 from shardwise.errors import UsageError
@@ -35,7 +35,7 @@ _VIEW_METHODS = (
 
 
 def user_attributes(parameter: Tensor) -> dict[str, Any]:
-    return {key: value for key, value in vars(parameter).items() if key not in (LINK, "_is_param")}
+    return {key: value for key, value in vars(parameter).items() if key not in (LINK, SOURCE, "_is_param")}
 
 
 def _set_requires_grad(parameter: Tensor, requires_grad: bool = True) -> Tensor:
@@ -259,6 +259,18 @@ class UnshardedParameter(_Flags, _NoticingEdits, nn.Parameter):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.__deepcopy__({}).__reduce_ex__(protocol)
+
+
+def saved_as_itself(saved: Any) -> Any:
+    """For a custom function's backward, which may read and set a saved weight's `.grad`.
+
+    What comes back through a stand-in or a recomputation is a new leaf over the weight's memory, with its own `.grad`.
+    """
+    is_leaf = type(saved) in (Tensor, DTensor) and saved.requires_grad and saved.is_leaf and not saved.is_nested
+    if not (is_leaf and (address := _torch.address_under(saved))):
+        return saved
+    weight = _torch.accumulator_of(saved).variable
+    return weight if owner_of(weight) and _torch.address_under(weight) == address else saved
 
 
 def edit_error(name: str) -> UsageError:

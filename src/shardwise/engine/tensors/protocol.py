@@ -10,6 +10,8 @@ from torch.distributed.tensor import DTensor
 LINK = "_shardwise_param"
 # The key of what errors call a tensor that has no owner, such as a cast of a parameter.
 LABEL = "_shardwise_label"
+# The key of what watches the whole tensor that was last assigned to `.data`.
+SOURCE = "_shardwise_source"
 # What to call before `.grad` is read or set. It is empty, and so costs nothing, unless a backward has not ended.
 before_grad_access: list[Callable[[], None]] = []
 

@@ -15,7 +15,7 @@ from shardwise import _torch
 from shardwise._torch import dtensors
 from shardwise._torch.introspection import in_custom_forward, is_formula_and_no_hook
 from shardwise._torch.schemas import Traits, items, tensors_in, traits_of
-from shardwise.engine.tensors import dispatch, gradients, layouts, reductions, views
+from shardwise.engine.tensors import dispatch, gradients, layouts, reductions, sources, views
 from shardwise.engine.tensors.optimizer_rules import is_stepping
 from shardwise.engine.tensors.protocol import LABEL, name_of, owner_of
 from shardwise.errors import UsageError
@@ -88,9 +88,20 @@ class ShardedTensor(DTensor):
         def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             return call(func, args, kwargs or {})
 
-        def set_(self, *args: Any, **kwargs: Any) -> Any:
-            """This method alone does not go through `__torch_function__`."""
+    def set_(self, *args: Any, **kwargs: Any) -> Any:
+        """Given a tensor, it gives this one other memory, and must not write to the memory that aliases keep."""
+        source, *others = (*args, *kwargs.values()) or (None,)
+        is_recorded = torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in (self, source))
+        if (
+            others
+            or is_recorded
+            or not isinstance(source, Tensor)
+            or (source.shape, source.dtype) != (self.shape, self.dtype)
+        ):
             return call(_base.set_, (self, *args), kwargs)
+        self.data = source
+        torch.autograd.graph.increment_version(self)
+        return self
 
     @property
     def data(self) -> Tensor:
@@ -111,6 +122,7 @@ class ShardedTensor(DTensor):
         is_own = isinstance(value, DTensor) and layouts.are_alike(value, self)
         if not (is_own and _torch.share_storage(local, _torch.get_local(self))):
             vars(self).pop(_ALIASES, {}).pop(id(self), None)
+            sources.watch(self, None if is_own else _memory_of(value))
         layouts.rebind(self, layouts.laid_out_like(local if is_own else local.clone(), self))
 
     def full_tensor(self, *, grad_placements: Any = None) -> Tensor:
@@ -136,6 +148,38 @@ class ShardedTensor(DTensor):
 
     def tolist(self) -> Any:
         return self.full_tensor().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        """An array shares its tensor's memory, unless `force` allows a copy."""
+        if force:
+            return self.full_tensor().numpy(force=True)
+        return self._whole_memory("numpy()").numpy()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self._whole_memory("DLPack").__dlpack__(**options)
+
+    def apply_(self, function: Any) -> Tensor:
+        return self.copy_(self.full_tensor().clone().apply_(function))
+
+    def share_memory_(self) -> Tensor:
+        raise UsageError(f"{name_of(self)} is sharded, and cannot move to shared memory. Share a full_tensor() of it.")
+
+    def __float__(self) -> float:
+        with dtensors.subclasses_dispatching():
+            return super().__float__()
+
+    def __index__(self) -> int:
+        with dtensors.subclasses_dispatching():
+            return super().__index__()
+
+    def _whole_memory(self, reader: str) -> Tensor:
+        _complete([self])
+        if views.recipe_of(self) or not layouts.is_replicated(self):
+            raise UsageError(
+                f"{name_of(self)} lies on several ranks, so it has no memory to share with {reader}. Call "
+                "full_tensor() on all ranks for a whole copy, or to_local() for this rank's part."
+            )
+        return self._local_tensor.detach().requires_grad_(self.requires_grad and torch.is_grad_enabled())
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec and not self.dim() else super().__format__(spec)  # type: ignore[no-untyped-call]
@@ -208,6 +252,12 @@ def refuse_sharing(parameter: Tensor, value: Tensor) -> None:
         )
 
 
+def _memory_of(value: Tensor) -> Tensor:
+    """The plain tensor that a write to `value` changes on this rank."""
+    value = recipe.base if (recipe := views.recipe_of(value)) else value
+    return _torch.get_local(value) if isinstance(value, DTensor) else value
+
+
 def _complete(operands: list[Any]) -> None:
     combined = [each for each in operands if type(each) is _Combined]
     reductions.complete(combined)  # type: ignore[arg-type]
@@ -254,7 +304,7 @@ def _run(func: Any, traits: Traits, types: Any, args: Any, kwargs: dict[str, Any
     sharded, plain = ([each for each in operands if isinstance(each, DTensor) is wanted] for wanted in (True, False))
     is_mixed = any(each.dim() or each.requires_grad for each in plain)
     adds_to_loss = func.overloadpacket is _aten.add and not any(map(Tensor.dim, operands))
-    is_own = bool(plain) and (in_formula or adds_to_loss or (is_recorded and is_mixed))
+    is_own = bool(plain) and (in_formula or adds_to_loss or is_recorded)
     if is_mixed and not in_formula and not is_stepping.get():
         _refuse_if_data(func, traits, sharded, plain)
     if in_formula and _writes_own_gradient(traits.written_in(args, kwargs), plain):
@@ -307,4 +357,13 @@ def _view(func: Any, traits: Traits, base: Any, args: Any, kwargs: dict[str, Any
     return base
 
 
+def _refuse_as_data(target: Tensor, value: Tensor) -> None:
+    if isinstance(value, ShardedTensor) and not isinstance(target, DTensor):
+        raise UsageError(
+            f"a plain tensor cannot take {name_of(value)} as its .data, since that lies on several ranks. Use copy_, "
+            "or assign its full_tensor()."
+        )
+
+
 _torch.allow_foreach(ShardedTensor)
+dtensors.call_before_data_is_set(_refuse_as_data)

@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from shardwise import _torch
 from shardwise._torch import get_local
+from shardwise._torch.extents import extent_of
 from shardwise.engine.mesh.config import Settings
 from shardwise.engine.mesh.meshes import DataMesh
 from shardwise.engine.tensors.parameters import ShardedParameter, UnshardedParameter, WatchedParameter, user_attributes
@@ -57,6 +58,8 @@ class Param:
         self.inner_spec = parameter._spec if isinstance(parameter, DTensor) else None
         whole = (parameter._local_tensor if isinstance(parameter, DTensor) else parameter).detach()
         self.shape = tuple(whole.shape)
+        # Where it lay before it was sharded.
+        self.origin = extent_of(whole)
         local = self._cut(whole, settings)
         self._shard_shape = local.shape
         self.spec = mesh.spec_of(name, parameter, dim)
@@ -103,6 +106,7 @@ class Param:
         twin = memo[id(self)] = copy.copy(self)
         twin.sharded = copy.deepcopy(self.sharded, memo)
         twin.sites, twin._statistics = copy.deepcopy((self.sites, self._statistics), memo)
+        twin.origin = None
         twin._reset()
         return twin
 
