@@ -124,6 +124,7 @@ def edited(model):
     second.mlp.gate_proj.weight[[0, 5]] = second.mlp.gate_proj.weight.abs().max().item()
     first.self_attn.q_proj.weight.data = torch.eye(16)
     first.self_attn.o_proj.weight[first.self_attn.o_proj.weight < 0] = 0
+    first.self_attn.v_proj.weight.data.apply_(abs)
     nn.init.trunc_normal_(second.self_attn.q_proj.weight, std=0.1)
     model.model.layers.append(copy.deepcopy(first))
     return model
@@ -184,6 +185,10 @@ def refuses(folder):
         classifier(lambda model: model.model.norm.weight.data.index_fill_(0, torch.tensor([99]), 0))
     with pytest.raises(sw.UsageError, match="DeLoRA, cannot start on the meta device"):
         classifier(lambda model: peft.get_peft_model(model, peft.DeloraConfig(r=2, target_modules=["q_proj"])))
+    with pytest.raises(sw.UsageError, match=r"writes to a tensor after assigning it"):
+        classifier(lambda model: (setattr(model.model.norm.weight, "data", ones := torch.ones(16)), ones[3:].zero_()))
+    with pytest.raises(sw.UsageError, match=r"memory as an array"):
+        classifier(lambda model: model.model.norm.weight.data.numpy())
     foreign = nn.Linear(16, 2, device="meta")
     with pytest.raises(sw.UsageError, match=r"'score\.weight', which was put on the meta device outside adapt"):
         classifier(lambda model: setattr(model, "score", foreign))

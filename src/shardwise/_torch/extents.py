@@ -24,7 +24,9 @@ class Extent(NamedTuple):
         return self.storage == other.storage and self.start <= other.start < self.stop
 
     def overlaps(self, other: "Extent") -> bool:
-        """For one that it spans. Columns of one matrix, for example, lie between each other and share no byte."""
+        """Columns of one matrix, for example, lie between each other and share no byte."""
+        if not self.spans(other):
+            return other.spans(self) and other.overlaps(self)
         if self.start == other.start:
             return True
         marks = torch.zeros(max(self.stop, other.stop) - self.start, dtype=torch.bool, device="cpu")

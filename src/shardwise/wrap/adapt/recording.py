@@ -12,6 +12,7 @@ from torch import Tensor, UntypedStorage
 from torch.overrides import TorchFunctionMode
 
 from shardwise._torch import TorchDispatchMode, is_wrapper_subclass, tree_leaves
+from shardwise._torch.extents import Extent, extent_of
 from shardwise._torch.operators import tree_map_only, written_tensors
 from shardwise.checkpoint.format.arrays import Reader
 from shardwise.checkpoint.state.boxes import Box
@@ -26,6 +27,7 @@ _NO_LOADING_THREADS = "HF_DEACTIVATE_ASYNC_LOAD"
 _EMPTY = {"empty", "empty_strided", "empty_like", "new_empty", "new_empty_strided"}
 _GET_IS_META = Tensor.is_meta.__get__  # type: ignore[attr-defined]
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+_BY_ELEMENT = (Tensor.apply_, Tensor.map_, Tensor.map2_)
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 
 
@@ -35,6 +37,8 @@ class Recording(TorchDispatchMode):
     def __init__(self, tensors: dict[str, Tensor], readers: dict[Tensor, Reader]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._recipes: dict[UntypedStorage, tuple[Stored | Unset | Call, int]] = {}
+        # What was assigned to `.data` of a tensor on another device, which therefore got a copy.
+        self._assigned: list[Extent] = []
         for name, tensor in tensors.items():
             if _is_meta(tensor):
                 layout = Layout.of(tensor)
@@ -46,7 +50,7 @@ class Recording(TorchDispatchMode):
         was_set = _NO_LOADING_THREADS in os.environ
         os.environ.setdefault(_NO_LOADING_THREADS, "1")
         try:
-            with self, _ValuesThroughOperators():
+            with self, _ValuesThroughOperators(self._assigned):
                 yield
         finally:
             if not was_set:
@@ -67,6 +71,12 @@ class Recording(TorchDispatchMode):
         written = written_tensors(func, args, kwargs)
         if any(map(is_wrapper_subclass, tensors)):
             return NotImplemented  # The subclass turns this into operators on plain tensors, which come here again.
+        for extent in filter(None, map(extent_of, written if self._assigned else ())):
+            if any(map(extent.overlaps, self._assigned)):
+                raise UsageError(
+                    "adapt writes to a tensor after assigning it to a weight's .data, and the weight would miss that "
+                    f"write. Assign it afterwards. Or else: {REMEDY}"
+                )
         device, has_meta = kwargs.get("device"), any(_is_meta(tensor) for tensor in tensors)
         stays_on_meta = has_meta if device is None else torch.device(device).type == "meta"
         if not stays_on_meta and (not has_meta or _reads_only_the_shape(func)):
@@ -148,10 +158,18 @@ class Recording(TorchDispatchMode):
 class _ValuesThroughOperators(TorchFunctionMode):
     """Moves values to and from the meta device by operators, where torch would drop them unseen or refuse them."""
 
+    def __init__(self, assigned: list[Extent]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._assigned = assigned
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func == _GET_IS_META:
             return False  # Code such as `trunc_normal_` asks in order to skip its work, which would then be lost.
+        if func is Tensor.numpy and _is_meta(args[0]) and not kwargs.get("force"):
+            raise UsageError(f"adapt asks for a weight's memory as an array. Call cpu() for a copy. Or else: {REMEDY}")
+        if func in _BY_ELEMENT and _is_meta(args[0]):
+            return args[0].copy_(func(*tree_map_only(Tensor, Tensor.cpu, args)))
         if func in (Tensor.__getitem__, Tensor.__setitem__) and _is_meta(args[0]):
             index = tuple(map(_as_index, args[1])) if isinstance(args[1], tuple) else _as_index(args[1])
             assigned = (
@@ -160,6 +178,7 @@ class _ValuesThroughOperators(TorchFunctionMode):
             )
             args = args[0], index, *assigned
         elif func == _SET_DATA and _is_meta(args[0]) != _is_meta(args[1]):
+            self._assigned += filter(None, [extent_of(args[1])])
             args = args[0], args[1].detach().to(args[0].device)
         result = func(*args, **kwargs)
         if func in _FROM_DATA and _is_meta(result) and not (args and _is_meta(args[-1])):
