@@ -22,14 +22,16 @@ def refuse_shared_memory(
         if (extent := extent_of(tensor) if param is None else param.origin) is not None:
             weights.setdefault(id(param or tensor), (name, extent, is_trained))
     ordered = sorted(weights.values(), key=lambda each: (each[1].storage.cdata, each[1].start))
-    for index, (name, extent, is_trained) in enumerate(ordered):
-        later = (ordered[at] for at in range(index + 1, len(ordered)))
-        for other, theirs, is_other_trained in itertools.takewhile(lambda each, own=extent: own.spans(each[1]), later):  # type: ignore[misc]
+    earlier: list[tuple[str, Extent, bool]] = []
+    for name, extent, is_trained in ordered:
+        earlier = [each for each in earlier if each[1].spans(extent)]
+        for other, theirs, is_other_trained in earlier:
             if (is_trained or is_other_trained) and extent.overlaps(theirs):
                 raise UsageError(
                     f"{name} shares its memory with {other}, and sharding would part them. To tie two weights, give "
                     "both modules the same Parameter. To keep them apart, make one a clone()."
                 )
+        earlier.append((name, extent, is_trained))
 
 
 def _tensors_in(modules: Sequence[nn.Module], device: torch.device) -> Iterator[tuple[str, Tensor]]:

@@ -114,10 +114,9 @@ def on_wholes(func: Any, traits: Traits, args: Any, kwargs: dict[str, Any], like
 
     def operand(value: Any) -> Any:
         """Some kernels keep what their backward reads only if an operand requires a gradient."""
-        is_recorded = isinstance(value, DTensor) and not traits.written and torch.is_grad_enabled()
-        return (
-            gather(value).detach().requires_grad_() if is_recorded and value.requires_grad else _mapped(gather, value)
-        )
+        if isinstance(value, DTensor) and not traits.written and torch.is_grad_enabled() and value.requires_grad:
+            return gather(value).detach().requires_grad_()
+        return _mapped(gather, value)
 
     result = func(*map(operand, args), **{key: operand(value) for key, value in kwargs.items()})
     dtensors.wait_for_collective(func, result)

@@ -16,7 +16,8 @@ from shardwise._torch.copies import cheap_copy
 
 # Parameters, buffers, submodules and hooks.
 _TABLES = frozenset(vars(nn.Module())) - {"training"}
-_COPIED = (Tensor, torch.Generator)
+# A larger attribute is most likely a table or a mask, and a copy for each call would take much memory.
+_COPIED_BYTES = 2**20
 _CONTAINERS = frozenset({list, dict, set, OrderedDict})
 # Stands for an attribute that a recomputation finds as it is by then.
 _NOT_KEPT = object()
@@ -30,7 +31,7 @@ Flags = list[dict[str, bool]]
 class StateBeforeTheCall:
     """A unit's buffers, attributes and frozen parameters as one call found them, and the random state it drew from.
 
-    Generators, and tensors outside a graph, are copied. Any other object is only bound to its name again. torch's
+    Buffers, generators and small tensors are copied. Any other object is only bound to its name again. torch's
     checkpointing itself restores torch's random state.
     """
 
@@ -142,6 +143,12 @@ def _holds_a_graph(value: Any) -> bool:
     return type(first := _first_of(value)) is Tensor and first.grad_fn is not None
 
 
+def _is_copied(attribute: Any) -> bool:
+    if type(attribute) is Tensor:
+        return attribute.grad_fn is None and attribute.numel() * attribute.itemsize <= _COPIED_BYTES
+    return type(attribute) is torch.Generator
+
+
 def _copied(state: State, copy: Callable[[Tensor], Tensor]) -> State:
     """What several modules hold is still one object."""
     copies: dict[int, Any] = {}
@@ -154,10 +161,7 @@ def _copied(state: State, copy: Callable[[Tensor], Tensor]) -> State:
     return [
         (
             {name: None if each is None else copied(each) for name, each in buffers.items()},
-            {
-                name: copied(each) if type(each) in _COPIED and not _holds_a_graph(each) else each
-                for name, each in attributes.items()
-            },
+            {name: copied(each) if _is_copied(each) else each for name, each in attributes.items()},
         )
         for buffers, attributes in state
     ]
