@@ -36,7 +36,7 @@ from distributed.test_meta_start import (
     test_model_that_is_real_on_rank_0_only_reaches_all_ranks_with_every_buffer,
     test_tied_weight_starts_as_its_first_layer_would,
 )
-from distributed.test_recomputation import test_recomputation_sees_and_leaves_the_buffers_of_the_first_run
+from distributed.test_recomputation import test_recomputation_sees_and_leaves_the_state_of_the_first_run
 from distributed.test_save_and_load import (
     test_background_saves_hold_the_snapshot_and_land_in_order,
     test_checkpoint_loads_at_any_world_size_under_any_strategy,

@@ -159,7 +159,7 @@ class _ValuesThroughOperators(TorchFunctionMode):
     """Moves values to and from the meta device by operators, where torch would drop them unseen or refuse them."""
 
     def __init__(self, assigned: list[Extent]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._assigned = assigned
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
