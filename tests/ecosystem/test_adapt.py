@@ -145,6 +145,19 @@ def test_edits_of_weights_take_effect(ranks, folder):
     ranks(2, edits, folder)
 
 
+def casts_down_and_up(folder):
+    def adapt(model):
+        return model.bfloat16().float()
+
+    expected = adapt(tf.AutoModelForCausalLM.from_pretrained(folder / "base"))
+    model = sw.from_pretrained(folder / "base", adapt=adapt)
+    torch.testing.assert_close(*map(weights_and_buffers, (model, expected)), rtol=0, atol=0)
+
+
+def test_cast_rounds_a_buffer_that_the_files_lack(ranks, folder):
+    ranks(2, casts_down_and_up, folder)
+
+
 def with_init_fn(folder):
     def ones(module):
         if isinstance(module, nn.Linear):

@@ -123,6 +123,10 @@ def shard_with(model: nn.Module, options: Options, sources: Sources) -> None:
     with together(_WHAT):
         if not all(weight.has_values for weight in weights) or (sources.new and options.init_fn):
             initialise(model, weights, pieces, options.init_fn, options.sharded_init)
+        for weight in weights:
+            if (piece := weight.piece) is not None:
+                for dtype in sources.earlier_dtypes.get(weight.original, ()):
+                    piece.copy_(piece.to(dtype))
         refuse_meta_attributes(model)
     with together(_WHAT):
         _apply(model, list(units.values()), weights, options, pieces)

@@ -25,6 +25,8 @@ class Sources:
     readers: dict[Tensor, Reader] = field(default_factory=dict)
     computed: list[str] = field(default_factory=list)  # the weights whose readers all ranks must call together
     new: set[Tensor] = field(default_factory=set)  # Their readers give only first values, which `init_fn` may change.
+    # For buffers that were cast before they had values. Each cast would have rounded those.
+    earlier_dtypes: dict[Tensor, tuple[torch.dtype, ...]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -46,6 +46,8 @@ def adapted(
         origin = local(tensor)
         parts = [recording.values_of(leaf, repr(weight.name)) for leaf in plain_leaves(origin)]
         if any(isinstance(part.recipe, Unset) and part.layout == part.recipe.layout for part in parts):
+            if not weight.is_parameter and isinstance(parts[0].recipe, Unset):
+                sources.earlier_dtypes[tensor] = parts[0].recipe.earlier_dtypes
             continue  # `shard` initialises it.
         if lacking := next(filter(None, (part.lacks for part in parts)), None):
             if is_wrapper_subclass(origin):

@@ -61,6 +61,7 @@ class Unset:
 
     name: str | None
     layout: Layout
+    earlier_dtypes: tuple[torch.dtype, ...] = ()  # those that it was cast from
 
     def load(self) -> UntypedStorage:
         return self.layout.zeros().untyped_storage()

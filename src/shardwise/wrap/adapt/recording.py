@@ -148,7 +148,7 @@ class Recording(TorchDispatchMode):
         if isinstance(source.recipe, Call) or source.layout != source.recipe.layout:
             return None
         if isinstance(source.recipe, Unset):
-            return Unset(source.recipe.name, Layout.of(result))
+            return Unset(source.recipe.name, Layout.of(result), (*source.recipe.earlier_dtypes, source.layout.dtype))
         if result.dtype == source.layout.dtype:
             return Stored(source.recipe.reader, Layout.of(result))
         dtypes = source.layout.dtype, result.dtype
