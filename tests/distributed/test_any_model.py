@@ -676,5 +676,6 @@ def with_torchscript():
                 shard(nn.Sequential(torch.jit.trace(nn.Linear(3, 3), torch.ones(3))))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch 2.16 has no torch.jit.script")
 def test_scripted_module_works_without_weights_and_is_refused_with_them(ranks):
     ranks(2, with_torchscript)

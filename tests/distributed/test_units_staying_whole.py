@@ -150,7 +150,7 @@ def released_or_reported(block):
 
 @everywhere
 def test_unit_that_must_stay_whole_is_named_once(ranks):
-    blocks = [Logging, Penalised, Tangent] + [Scripted] * hasattr(torch.jit, "script")  # Gone with Python 3.15.
+    blocks = [Logging, Penalised, Tangent] + [Scripted] * hasattr(torch.jit, "script")  # Gone in torch 2.16.
     ranks(2, each_of, released_or_reported, {each.__name__: each for each in blocks})
 
 
