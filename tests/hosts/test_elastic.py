@@ -70,6 +70,8 @@ class ElasticJob:
             return new if size is None else size in new
 
         self.cluster.wait_until(has_stepped, seconds=600, pause=0.1)
+        # A job prints its ranks just before it logs the step, so the first attempt may have no log yet.
+        self.cluster.wait_until((self.out / "metrics.jsonl").exists)
 
     def pid(self, host):
         """The id that the host's first rank has on that host."""
