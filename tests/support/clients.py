@@ -103,6 +103,11 @@ def assert_trains_like_twin(model, loss_fn, shard=sw.shard, *, steps=3, toleranc
         seed_own_data(step)
         loss_fn(model).backward()
         assert_same_gradients(model, twin, tolerance)
+        # Both step on the gradients that were just compared. Otherwise their weights drift apart by rounding, which a
+        # tiny model amplifies until, on some CPUs, two unsharded runs differ by more than the tolerance.
+        for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
+            if theirs.grad is not None:
+                theirs.grad.copy_(ours.grad.full_tensor())
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
